@@ -1,0 +1,52 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+TORCH := $(shell grep '^torch==' constraints.txt)
+
+export BENTOML_DO_NOT_TRACK := true
+
+.PHONY: setup serve test test-full lint format bench constraints
+
+setup: .venv/has-dev
+
+serve: setup
+	@$(BIN)/tabstop serve $(MODEL) $(ARGS)
+
+test: setup
+	$(BIN)/pytest -m "not full" $(ARGS)
+
+test-full: setup
+	$(BIN)/pytest $(ARGS)
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
+
+format: setup
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+
+bench: setup .venv/has-bench
+	$(BIN)/python -m benchmarks $(ARGS)
+
+# Pins what is installed now. Run it after an upgrade has passed `make test-full`.
+constraints:
+	{ echo "# The versions that tabstop is tested with. Written by \`make constraints\`."; \
+	  $(BIN)/python -m pip freeze --exclude-editable | sed 's/+cpu$$//'; } > constraints.txt
+
+# On Linux, PyPI's torch brings 5 GB of CUDA libraries. Without a GPU, look for the CPU build first.
+.venv/has-torch:
+	@$(PYTHON) -c 'import sys; sys.exit("tabstop needs Python 3.11 or later." if sys.version_info < (3, 11) else 0)'
+	$(PYTHON) -m venv .venv
+	@if [ "$$(uname)" = Linux ] && ! command -v nvidia-smi >/dev/null; then \
+	  echo "Installing torch for the CPU"; \
+	  $(PIP) --no-deps $(TORCH)+cpu 2>/dev/null || \
+	  $(PIP) --no-deps --retries 1 --index-url https://download.pytorch.org/whl/cpu $(TORCH) || true; \
+	fi
+	@touch $@
+
+.venv/has-%: .venv/has-torch pyproject.toml constraints.txt
+	$(PIP) --editable ".[$*]"
+	@touch $@

@@ -1,0 +1,1 @@
+"""Frozen data: server settings, generation options, and one file for each family of models."""

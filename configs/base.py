@@ -1,0 +1,46 @@
+"""What every family's config holds."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import attrs
+
+from configs.generation import GenerationOptions
+
+
+@attrs.frozen
+class Markers:
+    """How a tokenizer spells the markers for filling in the middle."""
+
+    prefix: str
+    suffix: str
+    middle: str
+
+    @property
+    def spellings(self) -> tuple[str, ...]:
+        return (self.prefix, self.suffix, self.middle)
+
+
+@attrs.frozen(kw_only=True)
+class ModelConfig:
+    name: str = "llm"
+    model_types: tuple[str, ...] = ()
+    """The values of `model_type` in config.json that the family reads."""
+    models: Mapping[str, str] = {}
+    """Hub ids by alias. The first is the family's default."""
+    markers: tuple[Markers, ...] = ()
+    """The first set that the tokenizer has is used."""
+    stop_tokens: tuple[str, ...] = ()
+    """These end a reply, as do the markers and the checkpoint's own end tokens. Absent ones are skipped."""
+    filler_prefix: str | None = None
+    """Tokens spelt so only pad the vocabulary."""
+    defaults: Mapping[str, Any] = {"temperature": 0.2, "top_p": 0.95}
+    """Options for Python and the terminal. Routes follow their protocol instead."""
+
+    @property
+    def special_tokens(self) -> tuple[str, ...]:
+        return (*self.stop_tokens, *(spelling for markers in self.markers for spelling in markers.spellings))
+
+    def model_construct_env(self, **options: Any) -> GenerationOptions:
+        """The family's defaults, then `TABSTOP_*` variables, then the arguments."""
+        return GenerationOptions.resolve(self.defaults, options)

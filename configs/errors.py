@@ -1,0 +1,36 @@
+"""Every failure that tabstop expects. Each message is one sentence for the user."""
+
+
+class TabstopError(Exception):
+    pass
+
+
+class ModelError(TabstopError):
+    """A model cannot be found, imported or loaded."""
+
+
+class DownloadError(ModelError):
+    """The hub did not hand over a model."""
+
+
+class InvalidValueError(TabstopError, ValueError):
+    """A setting, an option or a prompt is wrong. `param` names it."""
+
+    def __init__(self, message: str, param: str | None = None, code: str | None = None) -> None:
+        super().__init__(message)
+        self.param, self.code = param, code
+
+
+class ContextLengthError(InvalidValueError):
+    def __init__(self, needed: int, limit: int) -> None:
+        # LiteLLM recognises an overflow by the first six words.
+        message = f"This model's maximum context length is {limit} tokens; the request needs {needed}."
+        super().__init__(message, "prompt", "context_length_exceeded")
+
+
+class GenerationError(TabstopError):
+    """A request failed while it ran."""
+
+
+class UnavailableError(TabstopError):
+    """The model cannot take a request now, and may be able to later."""

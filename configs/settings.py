@@ -1,0 +1,27 @@
+"""How a model is loaded and served. Each field is a keyword, a `--flag` and a `TABSTOP_*` variable."""
+
+from typing import Any, Literal, Self
+
+import attrs
+
+from configs.strict import field, read_environment, read_fields
+
+DEFAULT_MODEL = "Qwen/Qwen2.5-Coder-0.5B"
+FALLBACK_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+@attrs.frozen(kw_only=True)
+class Settings:
+    model: str | None = field(None, "A hub id, a folder, a store tag or a family's alias.", path=True)
+    revision: str | None = field(None, "The hub's branch, tag or commit.")
+    tokenizer: str | None = field(None, "A hub id or a folder to take the tokenizer from.", path=True)
+    family: str | None = field(None, "A family's name, or `module:Class`. By default the checkpoint decides.")
+    precision: Literal["float32", "float16", "int8"] | None = field(None, "The weights' type; float16 by default.")
+    threads: int | None = field(None, "CPU threads; by default, the physical performance cores.", 1, 1024)
+    context_length: int | None = field(None, "The most tokens in a prompt and its reply, if below the model's.", 1)
+    cache_mb: float | None = field(None, "Memory for keys and values; by default 2048, or half of what is spare.", 0)
+    max_time: float | None = field(None, "Seconds after which any reply ends.", 0)
+
+    @classmethod
+    def from_environment(cls, **given: Any) -> Self:
+        return cls(**read_environment(cls) | read_fields(cls, given))
