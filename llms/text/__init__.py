@@ -1,0 +1,1 @@
+"""Text to tokens and back, and the filters that outgoing text passes through."""

@@ -1,0 +1,56 @@
+"""Filters for outgoing text. Each reply gets its own, so they may keep state."""
+
+from collections.abc import Sequence
+
+
+class TextFilter:
+    """Gets a reply piece by piece, and returns what may go out so far. It may hold text back, or set `ended`."""
+
+    ended = False
+    only_cuts = False
+    """True if what goes out is always the start of what came in. Token offsets then survive any holding back."""
+
+    def feed(self, text: str) -> str:
+        return text
+
+    def flush(self) -> str:
+        """Returns what was held back, when the reply ends for another reason."""
+        return ""
+
+
+class Cutter(TextFilter):
+    """A filter that ends the reply somewhere, and changes nothing before that."""
+
+    only_cuts = True
+
+    def __init__(self) -> None:
+        self.held = ""
+
+    def release(self, count: int) -> str:
+        released, self.held = self.held[:count], self.held[count:]
+        return released
+
+    def end_at(self, count: int) -> str:
+        self.ended = True
+        return self.release(count)
+
+    def flush(self) -> str:
+        return self.release(len(self.held))
+
+
+class StopStrings(Cutter):
+    def __init__(self, stops: Sequence[str]) -> None:
+        super().__init__()
+        self._stops = [stop for stop in stops if stop]
+        self.found: str | None = None
+
+    def feed(self, text: str) -> str:
+        self.held += text
+        if matches := [(at, stop) for stop in self._stops if (at := self.held.find(stop)) >= 0]:
+            at, self.found = min(matches)
+            return self.end_at(at)
+        return self.release(next((at for at in range(len(self.held)) if self._may_start(at)), len(self.held)))
+
+    def _may_start(self, at: int) -> bool:
+        rest = self.held[at:]
+        return any(stop.startswith(rest) for stop in self._stops)

@@ -1,0 +1,171 @@
+"""A checkpoint's tokenizer, read straight from `tokenizer.json`.
+
+transformers' wrapper is left out on purpose: it changes the ids of some code models, and tidies spaces away.
+"""
+
+import functools
+import json
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import tokenizers
+
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
+_VISIBLE_BYTES = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+# Byte-level vocabularies write a visible byte as itself, and the others as the characters from U+0100 on.
+_BYTE_OF_SYMBOL = {0x100 + n: byte for n, byte in enumerate(sorted(set(range(256)) - set(_VISIBLE_BYTES)))}
+
+
+class Tokenizer:
+    def __init__(
+        self,
+        spec: Mapping[str, Any],
+        config: Mapping[str, Any],
+        *,
+        rows: int | None = None,
+        markers: Iterable[str] = (),
+        filler_prefix: str | None = None,
+    ) -> None:
+        """`spec` is tokenizer.json, and `config` is tokenizer_config.json.
+
+        Fillers, and added tokens past the model's `rows`, are dropped. `markers` count as special whatever their flag.
+        """
+        marked = set(markers)
+        added = [
+            {**token, "special": token["special"] or token["content"] in marked}
+            for token in spec.get("added_tokens") or ()
+            if (rows is None or token["id"] < rows)
+            and not (filler_prefix and token["content"].startswith(filler_prefix))
+        ]
+        self.config = config
+        self._spec = {**spec, "added_tokens": added, "truncation": None, "padding": None}
+        self._with_markers = tokenizers.Tokenizer.from_str(json.dumps(self._spec))
+        self._added = {token["id"]: token["content"] for token in added}
+        self._added_ids = {content: token for token, content in self._added.items()}
+        self.special_ids = frozenset(token["id"] for token in added if token["special"])
+        size = max(self._with_markers.get_vocab_size(), max(self._added, default=0) + 1)
+        self.size = min(size, rows or size)
+        """The real tokens. A model may have spare rows beyond them."""
+
+        decoders = _steps(spec.get("decoder"), "decoders")
+        self._byte_level = "ByteLevel" in decoders
+        self._sentencepiece = bool(decoders & {"Metaspace", "ByteFallback"})
+        self._bytes: dict[int, bytes] = {}
+        self.bos_id, self.eos_id = self._named_id("bos_token"), self._named_id("eos_token")
+        self.start_ids, self.end_ids = self._find_wrapping()
+        self.adds_space = self.join(self.encode("a")) == b" a"
+        """Whether a space goes before the text, as in SentencePiece."""
+
+    def encode(self, text: str, *, markers: bool = False, continues: bool = False) -> list[int]:
+        """Adds no start token. Only with `markers` does a special token's spelling become that token.
+
+        Text that `continues` other text gets no implicit space before it.
+        """
+        if continues and self.adds_space:
+            encoder = self._continuing
+        elif markers or not self._special_spelling.search(text):
+            encoder = self._with_markers
+        else:
+            encoder = self._plain
+        # The batch call is the one that releases the GIL.
+        return encoder.encode_batch_fast([text], add_special_tokens=False)[0].ids
+
+    def decode(self, ids: Sequence[int]) -> str:
+        """The inverse of `encode`."""
+        text = self.join(ids).decode(errors="replace")
+        return text.removeprefix(" ") if self.adds_space else text
+
+    def join(self, ids: Iterable[int]) -> bytes:
+        return b"".join(map(self.token_bytes, ids))
+
+    def token_bytes(self, token: int) -> bytes:
+        """What a token adds to the text, which may be part of a character."""
+        if (found := self._bytes.get(token)) is None:
+            found = self._bytes[token] = self._spell(token)
+        return found
+
+    def added_id(self, spelling: str) -> int | None:
+        """The id of a marker or another added token."""
+        return self._added_ids.get(spelling)
+
+    def named_token(self, role: str) -> str | None:
+        """The spelling of `bos_token`, `eos_token` or the like."""
+        token = self.config.get(role)
+        return token.get("content") if isinstance(token, dict) else token
+
+    def _named_id(self, role: str) -> int | None:
+        spelling = self.named_token(role)
+        token = self._with_markers.token_to_id(spelling) if spelling else None
+        return token if token is not None and token < self.size else None
+
+    def _spell(self, token: int) -> bytes:
+        if token in self._added:
+            return str(self._added[token]).encode()
+        symbols: str = self._with_markers.id_to_token(token) or ""
+        if self._byte_level:
+            try:
+                return symbols.translate(_BYTE_OF_SYMBOL).encode("latin-1")
+            except UnicodeEncodeError:
+                return symbols.encode()
+        if self._sentencepiece:
+            byte = _BYTE_TOKEN.fullmatch(symbols)
+            return bytes.fromhex(byte[1]) if byte else symbols.replace("▁", " ").encode()
+        before = self.encode("a", markers=True)
+        lead, both = (self._with_markers.decode(ids, skip_special_tokens=False) for ids in (before, [*before, token]))
+        return str(both[len(lead) :]).encode()
+
+    def _find_wrapping(self) -> tuple[list[int], list[int]]:
+        probe = self._with_markers.encode("a")
+        text = [index for index, sequence in enumerate(probe.sequence_ids) if sequence is not None] or [0]
+        start, end = probe.ids[: text[0]], probe.ids[text[-1] + 1 :]
+        # DeepSeek asks for its start token in the config alone.
+        if not start and self.config.get("add_bos_token") and self.bos_id is not None:
+            start = [self.bos_id]
+        return start, end
+
+    @functools.cached_property
+    def _special_spelling(self) -> re.Pattern[str]:
+        # A normaliser may supply the "▁" that starts one of Code Llama's markers.
+        spellings = (re.escape(self._added[token].removeprefix("▁")) for token in self.special_ids)
+        return re.compile("|".join(spellings) or "(?!)")
+
+    @functools.cached_property
+    def _plain(self) -> tokenizers.Tokenizer:
+        return _without_markers(self._spec)
+
+    @functools.cached_property
+    def _continuing(self) -> tokenizers.Tokenizer:
+        changed = {part: _without_implicit_space(self._spec.get(part)) for part in ("normalizer", "pre_tokenizer")}
+        return _without_markers(self._spec | changed)
+
+
+def _without_markers(spec: Mapping[str, Any]) -> tokenizers.Tokenizer:
+    tokenizer = tokenizers.Tokenizer.from_str(json.dumps(spec))
+    tokenizer.encode_special_tokens = True
+    return tokenizer
+
+
+def _steps(component: Mapping[str, Any] | None, key: str) -> set[str]:
+    if not component:
+        return set()
+    return {component["type"]}.union(*(_steps(part, key) for part in component.get(key, ())))
+
+
+def _without_implicit_space(component: Any) -> Any:
+    if isinstance(component, list):
+        return [changed for part in component if (changed := _without_implicit_space(part))]
+    if not isinstance(component, dict):
+        return component
+    match component.get("type"):
+        case "Prepend":
+            return None
+        case "Metaspace":
+            return {key: value for key, value in component.items() if key != "add_prefix_space"} | {
+                "prepend_scheme": "never"
+            }
+        case "ByteLevel":
+            return component | {"add_prefix_space": False}
+        case "Sequence":
+            return {key: _without_implicit_space(value) for key, value in component.items()}
+    return component
