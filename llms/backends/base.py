@@ -1,0 +1,89 @@
+"""What the engine asks of a backend."""
+
+from __future__ import annotations
+
+import abc
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import attrs
+
+from configs.errors import ModelError
+from configs.settings import Settings
+
+if TYPE_CHECKING:
+    import torch
+
+_DEFAULT_CACHE_BYTES = 2048 << 20
+
+
+@attrs.frozen
+class Span:
+    """Some new tokens of one sequence. Reading a prompt and decoding differ only in how many there are."""
+
+    sequence: int
+    tokens: Sequence[int]
+    position: int
+    """Of the first of `tokens`."""
+    pages: Sequence[int] = ()
+    """All the sequence's pages, with room for `tokens`."""
+    wanted: int = 1
+    """How many of the last tokens need logits."""
+    wants_hidden: bool = False
+    encoder_ids: Sequence[int] | None = None
+
+
+@attrs.frozen
+class Output:
+    """One float32 row for each wanted token, in the order of the spans. The next step may overwrite them."""
+
+    logits: torch.Tensor
+    hidden: torch.Tensor | None = None
+
+
+class Backend(abc.ABC):
+    """A paged backend keeps keys and values in the pages that the engine names. Any other keeps its own state."""
+
+    name: str
+    precision: str
+    device = "cpu"
+    threads = 1
+    torch_threads = 1
+    """For the engine's thread. torch's idle threads spin, so they must not stand beside the native ones."""
+    context_length: int
+    step_tokens: int
+    """The most tokens in one step."""
+    cheap_tokens = 0
+    """A step of up to this many tokens takes little longer than a step of one."""
+    page_size = 0
+    page_count = 0
+    """Zero if the backend is not paged."""
+
+    @abc.abstractmethod
+    def step(self, spans: Sequence[Span]) -> Output:
+        """Runs the model. If it raises, the same spans may be run again."""
+
+    def copy_page(self, source: int, target: int) -> None:
+        raise NotImplementedError
+
+    def fork(self, parent: int, child: int) -> None:  # noqa: B027
+        """Gives the new sequence `child` whatever state `parent` has outside its pages."""
+
+    def release(self, sequence: int) -> None:  # noqa: B027
+        """Forgets a sequence, which may never have run."""
+
+    def close(self) -> None:  # noqa: B027
+        """Stops any threads."""
+
+    def size_cache(self, settings: Settings, model_context: int, page_bytes: int, spare_memory: int) -> None:
+        """Sets `page_count` from the budget, and lowers `context_length` to what those pages hold."""
+        if settings.cache_mb is None:
+            budget = min(_DEFAULT_CACHE_BYTES, spare_memory // 2)
+        elif (budget := int(settings.cache_mb * 2**20)) > spare_memory:
+            raise ModelError(f"cache_mb is {settings.cache_mb:g}, but only {spare_memory >> 20} MB of memory is spare.")
+        self.page_count = budget // page_bytes
+        if self.page_count < 1:
+            raise ModelError(f"The cache needs at least {page_bytes / 2**20:.3g} MB for this model; raise cache_mb.")
+        self.context_length = min(
+            model_context, settings.context_length or model_context, self.page_count * self.page_size
+        )

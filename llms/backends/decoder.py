@@ -1,0 +1,177 @@
+"""How a family describes its model to the native backend."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Literal
+
+import attrs
+
+from configs.errors import ModelError
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+_ACTIVATIONS = {
+    "relu": "relu",
+    "silu": "silu",
+    "swish": "silu",
+    "gelu": "gelu",
+    "gelu_new": "gelu_tanh",
+    "gelu_fast": "gelu_tanh",
+    "gelu_pytorch_tanh": "gelu_tanh",
+}
+
+
+class NotNativeError(ModelError):
+    """The checkpoint uses something that the native decoder does not implement."""
+
+    def __init__(self, feature: str) -> None:
+        super().__init__(f"The native backend does not implement {feature}.")
+
+
+def _activation(name: str) -> str:
+    if name not in _ACTIVATIONS:
+        raise NotNativeError(f"the activation {name!r}")
+    return _ACTIVATIONS[name]
+
+
+@attrs.frozen
+class Rotary:
+    size: int
+    """How many of a head's first features turn."""
+    base: float = 10000.0
+    interleaved: bool = False
+    """Pairs features 2i and 2i + 1, and not i and i + size / 2."""
+    slowdown: float = 1.0
+    """Linear scaling: positions are divided by it."""
+
+
+@attrs.frozen(kw_only=True)
+class DecoderShape:
+    vocab_size: int
+    width: int
+    layers: int
+    heads: int
+    key_heads: int
+    head_size: int
+    mlp_width: int
+    context_length: int
+    norm: Literal["layer", "rms"]
+    epsilon: float
+    activation: str = attrs.field(converter=_activation)
+    """As transformers names it."""
+    gated: bool = False
+    rotary: Rotary | None = None
+    window: int | None = None
+    """How many positions a token sees, itself included."""
+    sensitive_head: bool = False
+    """The last hidden state has outliers, so the head stays in 16 bits at int8."""
+
+    def __attrs_post_init__(self) -> None:
+        if min(self.vocab_size, self.width, self.layers, self.key_heads, self.head_size, self.context_length) < 1:
+            raise ModelError("The model's config.json gives a size below 1.")
+        if self.heads % self.key_heads:
+            raise ModelError(f"The model's {self.heads} heads cannot share {self.key_heads} key heads evenly.")
+        if self.rotary and (self.rotary.size % 2 or self.rotary.size > self.head_size):
+            raise ModelError(f"A rotary size of {self.rotary.size} does not fit heads of {self.head_size}.")
+
+    @property
+    def layer_weights(self) -> int:
+        attention = 2 * (self.heads + self.key_heads) * self.head_size
+        return self.layers * self.width * (attention + (3 if self.gated else 2) * self.mlp_width)
+
+
+@attrs.frozen
+class Linear:
+    weight: Tensor
+    """[output][input]"""
+    bias: Tensor | None = None
+
+    def split(self, sizes: list[int], groups: int = 1) -> list[Linear]:
+        """Takes a fused layer apart. Each of its `groups` holds one run of each part, of these sizes."""
+
+        def parts(fused: Tensor) -> list[Tensor]:
+            if len(fused) != groups * sum(sizes):
+                raise _mismatch("fused attention layer", (len(fused),), (groups * sum(sizes),))
+            return [part.flatten(0, 1) for part in fused.unflatten(0, (groups, -1)).split(sizes, dim=1)]
+
+        biases = [None] * len(sizes) if self.bias is None else parts(self.bias)
+        return [Linear(weight, bias) for weight, bias in zip(parts(self.weight), biases, strict=True)]
+
+
+@attrs.frozen
+class Norm:
+    weight: Tensor
+    bias: Tensor | None = None
+
+
+@attrs.frozen(kw_only=True)
+class Layer:
+    attention_norm: Norm
+    query: Linear
+    key: Linear
+    value: Linear
+    output: Linear
+    mlp_norm: Norm | None
+    """None for a parallel residual: the MLP then reads what attention read."""
+    up: Linear
+    down: Linear
+    gate: Linear | None = None
+    score_scale: float | None = None
+    """By default, one over the root of the head size."""
+
+
+@attrs.frozen(kw_only=True)
+class Decoder:
+    """Tensors are views of the checkpoint's files, and layers are read one at a time.
+
+    Every size is checked against the shape here, because the kernels trust it.
+    """
+
+    shape: DecoderShape
+    embedding: Tensor
+    position_embedding: Tensor | None = None
+    read_layer: Callable[[int], Layer]
+    final_norm: Norm
+    head: Linear
+
+    def __attrs_post_init__(self) -> None:
+        shape = self.shape
+        _expect("embedding", Linear(self.embedding), shape.vocab_size, shape.width)
+        if self.position_embedding is not None:
+            _expect("position embedding", Linear(self.position_embedding), shape.context_length, shape.width)
+        _expect("final norm", self.final_norm, shape.width)
+        _expect("head", self.head, shape.vocab_size, shape.width)
+
+    def layer(self, index: int) -> Layer:
+        shape, layer = self.shape, self.read_layer(index)
+        queries, keys = shape.heads * shape.head_size, shape.key_heads * shape.head_size
+        sizes = {
+            "attention_norm": (shape.width,),
+            "query": (queries, shape.width),
+            "key": (keys, shape.width),
+            "value": (keys, shape.width),
+            "output": (shape.width, queries),
+            "mlp_norm": (shape.width,),
+            "up": (shape.mlp_width, shape.width),
+            "gate": (shape.mlp_width, shape.width),
+            "down": (shape.width, shape.mlp_width),
+        }
+        for name, size in sizes.items():
+            if part := getattr(layer, name):
+                _expect(f"{name} of layer {index}", part, *size)
+        return layer
+
+
+def _expect(name: str, part: Linear | Norm, *size: int) -> None:
+    if tuple(part.weight.shape) != size:
+        raise _mismatch(name, tuple(part.weight.shape), size)
+    if part.bias is not None and tuple(part.bias.shape) != size[:1]:
+        raise _mismatch(f"bias of the {name}", tuple(part.bias.shape), size[:1])
+
+
+def _mismatch(name: str, found: tuple[int, ...], expected: tuple[int, ...]) -> ModelError:
+    return ModelError(
+        f"The model is damaged: the {name} has shape {list(found)}, but its config needs {list(expected)}."
+    )

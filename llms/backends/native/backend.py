@@ -1,0 +1,165 @@
+"""The native decoder: its buffers, the stages of its layers, and one step through them."""
+
+import itertools
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+from configs.errors import ModelError
+from configs.settings import Settings
+from llms.backends import resources
+from llms.backends.base import Backend, Output, Span
+from llms.backends.decoder import Decoder, Layer, Linear, Norm
+from llms.backends.native import heads
+from llms.backends.native.kernels import attention, linear
+from llms.backends.native.kernels.functions import Activation
+from llms.backends.native.kernels.processor import LANES
+from llms.backends.native.memory import Activations, Arena, address, padded
+from llms.backends.native.packing import BYTES_PER_WEIGHT, Matrix, pack
+from llms.backends.native.pool import Pool
+from llms.backends.native.stages import StageWriter
+
+
+class NativeBackend(Backend):
+    name = "native"
+    page_size = LANES
+    # Enough rows to keep the arithmetic busy, and few enough that a new keystroke soon gets its turn.
+    step_tokens = 96
+
+    def __init__(self, decoder: Decoder, settings: Settings) -> None:
+        self._shape = shape = decoder.shape
+        self.precision = settings.precision or "float16"
+        if self.precision not in BYTES_PER_WEIGHT:
+            raise ModelError(f"The native backend runs {', '.join(BYTES_PER_WEIGHT)}, not {self.precision}.")
+        self.threads = settings.threads or resources.default_threads()
+        head_precision = "float16" if self.precision == "int8" and shape.sensitive_head else self.precision
+        self.weight_bytes = int(
+            shape.layer_weights * BYTES_PER_WEIGHT[self.precision]
+            + shape.vocab_size * shape.width * BYTES_PER_WEIGHT[head_precision]
+        )
+        resources.require_memory(self.weight_bytes, self.precision)
+
+        self._arena = Arena()
+        self._allocate_cache(settings)
+        self._allocate_activations()
+        self._embedding, self._position_embedding = decoder.embedding, decoder.position_embedding
+        self._rotary = heads.rotary_table(self._arena, shape.rotary, self.context_length)
+
+        widest = max(shape.width, shape.mlp_width, self._attended.blocks * LANES)
+        self._writer = StageWriter(self._arena, self.threads, self.step_tokens, widest)
+        for index in range(shape.layers):
+            self._add_layer(index, decoder.layer(index))
+        self._normalise(decoder.final_norm)
+        self._writer.linear(pack(self._arena, [decoder.head], head_precision), self._normed, self._logits)
+        self._stages_for_wanted_rows = self._writer.finish()
+
+        head_blocks = padded(shape.head_size) // LANES
+        scratch = max(linear.scratch_bytes(padded(widest)), attention.scratch_bytes(head_blocks, self.context_length))
+        self._pool = Pool(self.threads, scratch)
+
+    def _allocate_cache(self, settings: Settings) -> None:
+        shape = self._shape
+        # Some models' keys are large enough for 16 bits to move a score, so only the inexact precision rounds them.
+        self._cache_type = "float16" if self.precision == "int8" else "float32"
+        page = shape.key_heads * 2 * padded(shape.head_size) * LANES
+        page_bytes = shape.layers * page * np.dtype(self._cache_type).itemsize
+        spare_memory = resources.available_memory() - self.weight_bytes
+        self.size_cache(settings, shape.context_length, page_bytes, spare_memory)
+        self.cache = self._arena.zeros((shape.layers, self.page_count, page), self._cache_type)
+
+    def _allocate_activations(self) -> None:
+        shape, rows, head_size = self._shape, self.step_tokens, padded(self._shape.head_size)
+        self._residual = Activations(self._arena, rows, shape.width)
+        self._normed = Activations(self._arena, rows, shape.width)
+        self._projected = Activations(self._arena, rows, (shape.heads + 2 * shape.key_heads) * head_size)
+        self._attended = Activations(self._arena, rows, shape.heads * head_size)
+        self._expanded = Activations(self._arena, rows, shape.mlp_width)
+        self._logits = self._arena.zeros((rows, padded(shape.vocab_size)))
+        self._positions, self._page_tables = self._arena.zeros((2, rows), np.intp)
+
+    def _add_layer(self, index: int, layer: Layer) -> None:
+        shape, writer = self._shape, self._writer
+        arguments = self._arena.record(
+            attention.ATTENTION,
+            projected=self._projected.address,
+            target=self._attended.address,
+            positions=address(self._positions),
+            page_tables=address(self._page_tables),
+            cache=address(self.cache[index]),
+            rotary=address(self._rotary),
+            rotary_blocks=self._rotary.shape[1],
+            heads=shape.heads,
+            key_heads=shape.key_heads,
+            head_blocks=padded(shape.head_size) // LANES,
+            window=shape.window or self.context_length,
+            scale=shape.head_size**-0.5 if layer.score_scale is None else layer.score_scale,
+        )
+        self._normalise(layer.attention_norm)
+        projection = heads.join_projections(shape, layer.query, layer.key, layer.value)
+        writer.linear(self._pack(projection), self._normed, self._projected)
+        writer.write_cache(arguments, self._cache_type)
+        if index == shape.layers - 1:
+            # Later tokens need only this one's keys and values, so the rest runs just where logits are wanted.
+            self._stages_for_all_rows = writer.finish()
+        writer.attend(arguments, self._cache_type)
+        writer.linear(self._pack(heads.pad_output(shape, layer.output)), self._attended, self._residual, add=True)
+
+        if layer.mlp_norm:
+            self._normalise(layer.mlp_norm)
+        expand = self._pack(layer.gate, layer.up) if layer.gate else self._pack(layer.up)
+        writer.linear(expand, self._normed, self._expanded, Activation[shape.activation.upper()])
+        writer.linear(self._pack(layer.down), self._expanded, self._residual, add=True)
+
+    def _normalise(self, norm: Norm) -> None:
+        self._writer.normalise(norm, self._residual, self._normed, self._shape.norm == "layer", self._shape.epsilon)
+
+    def _pack(self, *parts: Linear) -> Matrix:
+        return pack(self._arena, parts, self.precision)
+
+    def step(self, spans: Sequence[Span]) -> Output:
+        pages = np.fromiter(itertools.chain.from_iterable(span.pages for span in spans), np.intp)
+        tokens: list[int] = []
+        wanted: list[int] = []
+        table = address(pages)
+        for span in spans:
+            self._check(span)
+            first, stop = len(tokens), len(tokens) + len(span.tokens)
+            tokens += span.tokens
+            wanted += range(stop - span.wanted, stop)
+            self._positions[first:stop] = range(span.position, span.position + len(span.tokens))
+            self._page_tables[first:stop] = table
+            table += len(span.pages) * pages.itemsize
+        rows = len(tokens)
+        self._residual.write(self._embed(tokens))
+        self._pool.run(self._stages_for_all_rows, rows)
+
+        if 0 < len(wanted) < rows:
+            for activations in (self._residual, self._normed, self._projected):
+                activations.keep(rows, wanted)
+            for per_row in (self._positions, self._page_tables):
+                per_row[: len(wanted)] = per_row[wanted]
+        if wanted:
+            self._pool.run(self._stages_for_wanted_rows, len(wanted))
+        logits = torch.from_numpy(self._logits[: len(wanted), : self._shape.vocab_size])
+        if wanted and any(span.wants_hidden for span in spans):
+            return Output(logits, torch.from_numpy(self._normed.read(len(wanted))[:, : self._shape.width]))
+        return Output(logits)
+
+    def _check(self, span: Span) -> None:
+        """Kernels check no bounds."""
+        if span.position + len(span.tokens) > min(self.context_length, len(span.pages) * LANES):
+            raise ValueError("A span reaches past its pages or the context.")
+
+    def _embed(self, tokens: list[int]) -> np.ndarray:
+        # Read from the checkpoint's own mapped file: exact, and no memory for rows that are never used.
+        rows = self._embedding[torch.tensor(tokens)].float()
+        if self._position_embedding is not None:
+            rows += self._position_embedding[torch.from_numpy(self._positions[: len(tokens)])]
+        return rows.numpy()
+
+    def copy_page(self, source: int, target: int) -> None:
+        self.cache[:, target] = self.cache[:, source]
+
+    def close(self) -> None:
+        self._pool.close()

@@ -1,0 +1,100 @@
+"""Linear layers, with the bias, activation, gate and residual applied while the sums are still in the cache."""
+
+from typing import Any
+
+import numpy as np
+
+from llms.backends.native.kernels.compiler import kernel, stage_kernel
+from llms.backends.native.kernels.functions import activate
+from llms.backends.native.kernels.machine import Pointer, Record, item_size, pointer, record
+from llms.backends.native.kernels.processor import LANES, TILE_ROWS
+from llms.backends.native.kernels.tiles import BLOCKS_AHEAD, GROUP, GROUP_BYTES, block_stride, float_tile, int8_tile
+from llms.backends.native.kernels.vector import fma, load, store
+
+LINEAR = np.dtype(
+    [
+        ("source", np.intp),
+        ("row_scales", np.intp),  # int8 only: what `quantise` divided each row of the source by
+        ("weights", np.intp),
+        ("bias", np.intp),
+        ("target", np.intp),
+        ("depth", np.intp),
+        ("blocks", np.intp),  # of the target
+        ("strips", np.intp),  # the jobs that share those blocks
+        ("parts", np.intp),  # panels for each block: 2 where a gate's panel comes before the one it multiplies
+        ("activation", np.intp),
+        ("adds_to_target", np.intp),
+        ("plain_target", np.intp),  # [row][column] instead of blocks
+    ]
+)
+
+# A job's rows stay in the second-level cache while its panels pass by.
+ROWS_PER_JOB = 96
+_SUMS_BYTES = 2 * ROWS_PER_JOB * LANES * 4
+
+
+def scratch_bytes(depth: int) -> int:
+    return _SUMS_BYTES + 8 * (depth // LANES + BLOCKS_AHEAD)
+
+
+@kernel
+def _share(layer: Record, rows: int, job: int) -> tuple[int, int, int, int]:
+    """A job's first row, its row count, and its range of blocks."""
+    strip, first = job % layer.strips, job // layer.strips * ROWS_PER_JOB
+    start, stop = layer.blocks * strip // layer.strips, layer.blocks * (strip + 1) // layer.strips
+    return first, min(ROWS_PER_JOB, rows - first), start, stop
+
+
+@kernel
+def _finish(layer: Record, rows: int, first: int, count: int, block: int, sums: Pointer) -> None:
+    bias = pointer(layer.bias, np.float32) + block * layer.parts * LANES
+    row_stride, stride = (layer.blocks * LANES, LANES) if layer.plain_target else (LANES, block_stride(rows))
+    for row in range(count):
+        scale = pointer(layer.row_scales, np.float32)[first + row] if layer.row_scales else np.float32(1)
+        value = activate(fma(load(sums + row * LANES), scale, load(bias)), layer.activation)
+        if layer.parts == 2:
+            value *= fma(load(sums + (ROWS_PER_JOB + row) * LANES), scale, load(bias + LANES))
+        target = pointer(layer.target, np.float32) + block * stride + (first + row) * row_stride
+        store(target, load(target) + value if layer.adds_to_target else value)
+
+
+@kernel
+def _float_linear(layer: Record, rows: int, job: int, scratch: int, element: Any) -> None:
+    first, count, start, stop = _share(layer, rows, job)
+    sums, addresses = pointer(scratch, np.float32), pointer(scratch + _SUMS_BYTES, np.intp)
+    source, input_blocks = pointer(layer.source, np.float32) + first * LANES, layer.depth // LANES
+    block_bytes = LANES * LANES * item_size(pointer(layer.weights, element))
+    for block in range(start, stop):
+        for part in range(layer.parts):
+            panel = layer.weights + (block * layer.parts + part) * input_blocks * block_bytes
+            for index in range(input_blocks + BLOCKS_AHEAD):
+                addresses[index] = panel + index * block_bytes
+            for row in range(0, count, TILE_ROWS):
+                x, out = source + row * LANES, sums + (part * ROWS_PER_JOB + row) * LANES
+                float_tile(min(TILE_ROWS, count - row), (x, block_stride(rows), addresses, element, layer.depth, out))
+        _finish(layer, rows, first, count, block, sums)
+
+
+@stage_kernel
+def linear_float32(arguments: int, rows: int, job: int, scratch: int) -> None:
+    _float_linear(record(arguments, LINEAR), rows, job, scratch, np.float32)
+
+
+@stage_kernel
+def linear_float16(arguments: int, rows: int, job: int, scratch: int) -> None:
+    _float_linear(record(arguments, LINEAR), rows, job, scratch, np.uint16)
+
+
+@stage_kernel
+def linear_int8(arguments: int, rows: int, job: int, scratch: int) -> None:
+    layer = record(arguments, LINEAR)
+    first, count, start, stop = _share(layer, rows, job)
+    sums, groups, pairs = pointer(scratch, np.float32), layer.depth // GROUP, GROUP // 2
+    source, stride = pointer(layer.source, np.int32) + first * pairs, block_stride(rows) // LANES * pairs
+    for block in range(start, stop):
+        for part in range(layer.parts):
+            panel = layer.weights + (block * layer.parts + part) * groups * GROUP_BYTES
+            for row in range(0, count, TILE_ROWS):
+                out = sums + (part * ROWS_PER_JOB + row) * LANES
+                int8_tile(min(TILE_ROWS, count - row), (source + row * pairs, stride, panel, groups, out))
+        _finish(layer, rows, first, count, block, sums)

@@ -1,0 +1,28 @@
+"""What the processor that Numba compiles for can do, and the tile shape that suits it."""
+
+from numba.core.registry import cpu_target
+
+_triple, _, _features = cpu_target.target_context.codegen().magic_tuple()
+_FEATURES = {feature[1:] for feature in _features.split(",") if feature.startswith("+")}
+
+IS_X86 = _triple.startswith("x86_64")
+_IS_ARM = _triple.startswith(("aarch64", "arm64"))
+
+# Without these, LLVM calls a library function per lane: slow for FMA, and missing for float16.
+HAS_FMA = _IS_ARM or "fma" in _FEATURES
+HAS_FLOAT16 = _IS_ARM or "f16c" in _FEATURES
+
+if "avx512bw" in _FEATURES:
+    REGISTER_LANES, _REGISTERS = 16, 32
+elif "avx2" in _FEATURES:
+    REGISTER_LANES, _REGISTERS = 8, 16
+else:
+    REGISTER_LANES, _REGISTERS = 4, 32 if _IS_ARM else 16
+
+# The floats in a vector: the outputs in a panel of weights, and the tokens in a page.
+LANES = max(16, 2 * REGISTER_LANES)
+
+# A tile's sums take three quarters of the registers, which leaves room for a row of weights.
+TILE_ROWS = _REGISTERS * 3 // 4 // (LANES // REGISTER_LANES)
+
+CACHE_LINE = 64

@@ -1,0 +1,77 @@
+"""Stages that look at one whole row at a time: the norms, and rounding a row for an int8 layer."""
+
+import math
+
+import numpy as np
+
+from llms.backends.native.kernels.compiler import stage_kernel
+from llms.backends.native.kernels.functions import maximum
+from llms.backends.native.kernels.machine import pointer, record
+from llms.backends.native.kernels.processor import LANES
+from llms.backends.native.kernels.tiles import GROUP, block_stride
+from llms.backends.native.kernels.vector import (
+    absolute,
+    fma,
+    lane_max,
+    lane_numbers,
+    lane_sum,
+    load,
+    splat,
+    store,
+    where_less,
+)
+
+ROWS_PER_JOB = 16
+
+NORM = np.dtype(
+    [
+        ("source", np.intp),
+        ("gain", np.intp),
+        ("bias", np.intp),
+        ("target", np.intp),
+        ("width", np.intp),  # without the padding, whose columns hold zeros
+        ("blocks", np.intp),
+        ("centred", np.intp),  # LayerNorm subtracts the mean, and RMSNorm does not
+        ("epsilon", np.float64),
+    ]
+)
+
+QUANTISE = np.dtype([("source", np.intp), ("target", np.intp), ("row_scales", np.intp), ("blocks", np.intp)])
+
+
+@stage_kernel
+def normalise(arguments: int, rows: int, job: int, scratch: int) -> None:
+    norm, stride = record(arguments, NORM), block_stride(rows)
+    gain, bias = pointer(norm.gain, np.float32), pointer(norm.bias, np.float32)
+    for row in range(job * ROWS_PER_JOB, min(rows, (job + 1) * ROWS_PER_JOB)):
+        source, target = pointer(norm.source, np.float32) + row * LANES, pointer(norm.target, np.float32) + row * LANES
+        total = squares = splat(0)
+        if norm.centred:
+            for block in range(norm.blocks):
+                total += load(source + block * stride)
+        mean = lane_sum(total) / norm.width
+        for block in range(norm.blocks):
+            deviation = where_less(lane_numbers(), norm.width - block * LANES, load(source + block * stride) - mean, 0)
+            squares = fma(deviation, deviation, squares)
+        factor = 1 / math.sqrt(lane_sum(squares) / norm.width + norm.epsilon)
+        for block in range(norm.blocks):
+            scaled = (load(source + block * stride) - mean) * factor
+            store(target + block * stride, fma(scaled, load(gain + block * LANES), load(bias + block * LANES)))
+
+
+@stage_kernel
+def quantise(arguments: int, rows: int, job: int, scratch: int) -> None:
+    """Rounds each row to int16. That loses far less than int8 weights do, and multiplies twice as fast as floats."""
+    stage, stride = record(arguments, QUANTISE), block_stride(rows)
+    for row in range(job * ROWS_PER_JOB, min(rows, (job + 1) * ROWS_PER_JOB)):
+        source, target = pointer(stage.source, np.float32) + row * LANES, pointer(stage.target, np.int16) + row * GROUP
+        largest, not_finite = splat(1e-30), splat(0)
+        for block in range(stage.blocks):
+            value = load(source + block * stride)
+            largest, not_finite = maximum(largest, absolute(value)), fma(value, 0, not_finite)
+        scale = lane_max(largest) / 32767
+        # Integers have no NaN, so the scale carries it.
+        pointer(stage.row_scales, np.float32)[row] = scale + lane_sum(not_finite)
+        for block in range(stage.blocks):
+            group, column = divmod(block * LANES, GROUP)
+            store(target + group * (stride // LANES * GROUP) + column, load(source + block * stride) * (1 / scale))

@@ -1,0 +1,46 @@
+"""The threads that run stages. They sleep whenever the model is idle."""
+
+import threading
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from llms.backends.native.kernels.jobs import BOARD_CELLS, help_out, run_stages
+from llms.backends.native.memory import Arena, address
+
+
+class Pool:
+    """`threads` counts the caller of `run`. Only one thread at a time may call it."""
+
+    def __init__(self, threads: int, scratch_bytes: int) -> None:
+        self._arena = Arena()
+        self._board = address(self._arena.zeros((BOARD_CELLS,), np.int64))
+        self._scratch, *theirs = (address(self._arena.zeros((scratch_bytes,), np.uint8)) for _ in range(threads))
+        self._closed = False
+        self._alarms = [threading.Event() for _ in theirs]
+        self._helpers = [
+            threading.Thread(target=self._help, args=own, name="tabstop-kernels", daemon=True)
+            for own in zip(self._alarms, theirs, strict=True)
+        ]
+        help_out.compile("(int64, int64)")
+        for helper in self._helpers:
+            helper.start()
+
+    def run(self, stages: NDArray[Any], rows: int) -> None:
+        for alarm in self._alarms:
+            if not alarm.is_set():
+                alarm.set()
+        run_stages(self._board, address(stages), rows, self._scratch)
+
+    def close(self) -> None:
+        self._closed = True
+        for alarm, helper in zip(self._alarms, self._helpers, strict=True):
+            alarm.set()
+            helper.join()
+
+    def _help(self, alarm: threading.Event, scratch: int) -> None:
+        while not self._closed:
+            alarm.wait()
+            help_out(self._board, scratch)
+            alarm.clear()
