@@ -1,0 +1,1 @@
+"""The one loop that generates: schedule, run, sample, record."""

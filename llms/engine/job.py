@@ -1,0 +1,133 @@
+"""A task while it runs. This is what every way of decoding shares: the prompt, logprobs, usage and events."""
+
+import abc
+import time
+
+import attrs
+import torch
+
+from configs.errors import GenerationError
+from llms.engine import rows
+from llms.engine.adjustments import Adjuster
+from llms.engine.reply import Reply
+from llms.engine.scheduler import Scheduler, Sequence, Work
+from llms.engine.task import Deliver, FinishReason, Task, Token, Usage
+from llms.text.tokenizer import Tokenizer
+
+
+class Job(abc.ABC):
+    """Only `cancelled` and `usage` are for other threads."""
+
+    wants_hidden = False
+
+    def __init__(self, number: int, task: Task, scheduler: Scheduler, tokenizer: Tokenizer, deliver: Deliver) -> None:
+        self.number, self.task = number, task
+        self.cancelled = self.done = False
+        self.deliver = deliver
+        self._scheduler, self._tokenizer = scheduler, tokenizer
+        self._adjust = Adjuster(task)
+        self._sequences: list[Sequence] = []
+        self._echoed: list[Token] = []
+        self._unfinished = task.options.n
+        self._prompt_computed = self._prompt_run = self._written = 0
+        self._arrived = time.monotonic()
+        self._first_token: float | None = None
+        self._ended: float | None = None
+
+    @abc.abstractmethod
+    def _advance(self, work: Work, logits: torch.Tensor, hidden: torch.Tensor | None) -> None:
+        """Gets the rows after the sequence's last token, and after each token of its draft."""
+
+    @abc.abstractmethod
+    def finish_early(self) -> None:
+        """Ends every choice where it stands, with `length`."""
+
+    @property
+    def usage(self) -> Usage:
+        now = self._ended or time.monotonic()
+        return Usage(
+            prompt_tokens=len(self.task.encoder_ids or self.task.prompt),
+            cached_tokens=0 if self.task.encoder_ids else max(0, self._prompt_computed - self._prompt_run),
+            completion_tokens=self._written,
+            seed=self.task.seed,
+            wait=(self._first_token or now) - self._arrived,
+            duration=now - self._arrived,
+        )
+
+    @property
+    def is_overdue(self) -> bool:
+        return self.task.max_time is not None and time.monotonic() - self._arrived >= self.task.max_time
+
+    def start(self) -> None:
+        task, last = self.task, len(self.task.prompt) - 1
+        if task.echo_from is not None:
+            # Nothing predicts a first token, so it has no logprob.
+            unscored = task.prompt[task.echo_from : None if task.options.logprobs is None else 1]
+            self._echoed = [self._describe(token) for token in unscored]
+            last = task.echo_from + len(self._echoed) - 1
+        logits_from = 0 if self.wants_hidden else last
+        self._sequences.append(self._scheduler.add(self.number, list(task.prompt), logits_from, task.salt))
+
+    def read(self, work: Work, logits: torch.Tensor, hidden: torch.Tensor | None) -> None:
+        """Takes in one sequence's share of a step: a row for each position that wanted one."""
+        sequence, prompt = work.sequence, self.task.prompt
+        self._scheduler.record(sequence, work.stop)
+        if self._first_token is None:
+            self._prompt_computed, self._prompt_run = work.stop, self._prompt_run + work.stop - work.start
+        if not all(map(rows.all_finite, logits)):
+            raise GenerationError("The model's logits are not finite; try a wider precision, such as float32.")
+
+        inside = range(sequence.logits_from, min(work.stop, len(prompt) - 1))
+        sequence.logits_from = max(sequence.logits_from, work.stop)
+        if inside:
+            self._read_prompt(inside, logits, hidden)
+        if work.stop == len(sequence.tokens):
+            self._first_token = self._first_token or time.monotonic()
+            self._advance(work, logits[len(inside) :], None if hidden is None else hidden[len(inside) :])
+
+    def close(self) -> None:
+        self.done, self._ended = True, self._ended or time.monotonic()
+        while self._sequences:
+            self._scheduler.retire(self._sequences.pop())
+
+    def _read_prompt(self, positions: range, logits: torch.Tensor, hidden: torch.Tensor | None) -> None:
+        for row, position in enumerate(positions):
+            if self.task.echo_from is not None and position + 1 == self.task.echo_from + len(self._echoed):
+                self._echoed.append(self._describe(self.task.prompt[position + 1], logits[row]))
+
+    def _describe(self, token: int, row: torch.Tensor | None = None) -> Token:
+        spell, options = self._tokenizer.token_bytes, self.task.options
+        if row is None or (options.logprobs is None and (options.best_of or 0) <= options.n):
+            return Token(token, spell(token))
+        normaliser = rows.log_sum_exp(row)
+        likeliest = zip(*rows.best(row, options.logprobs), strict=True) if options.logprobs else ()
+        alternatives = tuple(Token(int(each), spell(int(each)), float(logit) - normaliser) for each, logit in likeliest)
+        return Token(token, spell(token), float(row[token]) - normaliser, alternatives)
+
+    def _meets_criteria(self, tokens: list[int], scores: torch.Tensor) -> bool:
+        return any(
+            bool(criterion(torch.tensor([tokens], device=scores.device), scores[None]))
+            for criterion in self.task.stopping_criteria
+        )
+
+    def _fork(self, parent: Sequence) -> Sequence:
+        self._sequences.append(self._scheduler.fork(parent))
+        return self._sequences[-1]
+
+    def _retire(self, sequence: Sequence) -> None:
+        self._sequences.remove(sequence)
+        self._scheduler.retire(sequence)
+
+    def _new_reply(self) -> Reply:
+        return Reply(self.task, self._tokenizer, self._echoed)
+
+    def _send(self, index: int, reply: Reply, finish: FinishReason | None = None) -> None:
+        if finish:
+            reply.finish(finish)
+        if (event := reply.take_event(index)) is None:
+            return
+        self._unfinished -= event.finish_reason is not None
+        if not self._unfinished:
+            self.close()
+            event = attrs.evolve(event, usage=self.usage)
+        self.deliver(event)

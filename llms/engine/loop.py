@@ -1,0 +1,173 @@
+"""The thread that owns the model."""
+
+import atexit
+import itertools
+import logging
+import threading
+from collections.abc import Callable
+
+import torch
+
+from configs.errors import GenerationError, TabstopError, UnavailableError
+from configs.generation import GenerationOptions
+from llms.backends.base import Backend, Span
+from llms.engine.job import Job
+from llms.engine.planning import Prompt
+from llms.engine.sampling import SamplingJob
+from llms.engine.scheduler import Scheduler, Work
+from llms.engine.search import BeamJob, ContrastiveJob
+from llms.engine.stream import Stream
+from llms.engine.task import Deliver, Task
+from llms.text.tokenizer import Tokenizer
+
+logger = logging.getLogger("tabstop")
+
+
+class Engine:
+    """`submit` and `close` may be called from any thread. All else happens on the engine's own."""
+
+    def __init__(self, backend: Backend, tokenizer: Tokenizer) -> None:
+        self.backend, self.scheduler = backend, Scheduler(backend)
+        self.on_death: Callable[[BaseException], None] | None = None
+        """Called if a fault outside any one request stops the loop."""
+        self._tokenizer = tokenizer
+        self._numbers = itertools.count()
+        self._jobs: dict[int, Job] = {}
+        self._arrivals: list[Job] = []
+        self._changed = threading.Condition()
+        self._closed = False
+
+        callers_threads, started = torch.get_num_threads(), threading.Event()
+        self._thread = threading.Thread(target=self._main, args=(started,), name="tabstop-engine", daemon=True)
+        self._thread.start()
+        started.wait()
+        # The engine's thread keeps the count that it set. This restores the default for every other thread.
+        torch.set_num_threads(callers_threads)
+        atexit.register(self.close)
+
+    def submit(self, task: Task, deliver: Deliver) -> Job:
+        """`deliver` gets each event, or one error, on the engine's thread."""
+        kind: type[Job] = SamplingJob
+        if task.options.searches and task.max_tokens:
+            kind = BeamJob if task.options.num_beams > 1 else ContrastiveJob
+        with self._changed:
+            if self._closed:
+                raise UnavailableError("The model has been closed.")
+            job = kind(next(self._numbers), task, self.scheduler, self._tokenizer, deliver)
+            self._arrivals.append(job)
+            self._changed.notify()
+        return job
+
+    def warm_up(self, prompt: Prompt) -> None:
+        """Runs one small request, so that whatever is compiled on first use is ready. Closes the engine if it fails."""
+        options = GenerationOptions(logprobs=1, temperature=0)
+        task = Task(prompt=prompt.ids, encoder_ids=prompt.encoder_ids, options=options, max_tokens=1, seed=0, salt=None)
+        try:
+            list(Stream(self, task))
+        except BaseException:
+            self.close()
+            raise
+
+    def close(self) -> None:
+        atexit.unregister(self.close)
+        with self._changed:
+            self._closed = True
+            self._changed.notify()
+        self._thread.join()
+
+    def _main(self, started: threading.Event) -> None:
+        torch.get_num_threads()  # torch applies the process's default at a thread's first call
+        torch.set_num_threads(self.backend.torch_threads)
+        started.set()
+        try:
+            with torch.inference_mode():
+                while self._take_arrivals():
+                    self._step()
+        except BaseException as error:
+            logger.exception("The engine has stopped.")
+            self._shut_down(GenerationError(f"The engine has stopped: {type(error).__name__}."))
+            if self.on_death:
+                self.on_death(error)
+        else:
+            self._shut_down(UnavailableError("The model was closed before the reply ended."))
+
+    def _shut_down(self, error: Exception) -> None:
+        with self._changed:
+            self._closed = True
+        for job in (*self._jobs.values(), *self._arrivals):
+            if not job.done:
+                job.deliver(error)
+        self.backend.close()
+
+    def _take_arrivals(self) -> bool:
+        """Sleeps while there is nothing to do. False once the engine is closed."""
+        with self._changed:
+            self._changed.wait_for(lambda: self._jobs or self._arrivals or self._closed)
+            arrivals, self._arrivals = self._arrivals, []
+        for job in arrivals:
+            self._jobs[job.number] = job
+            self._guard(job, job.start)
+        return not self._closed
+
+    def _step(self) -> None:
+        for job in self._jobs.values():
+            if job.cancelled:
+                job.close()
+            elif not job.done and job.is_overdue:
+                self._guard(job, job.finish_early)
+        if plan := self.scheduler.schedule():
+            # Without pages a failed call cannot be repeated, so each sequence gets its own.
+            for batch in [plan] if self.scheduler.cache else [[work] for work in plan]:
+                self._run(batch)
+        self._jobs = {number: job for number, job in self._jobs.items() if not job.done}
+
+    def _run(self, batch: list[Work]) -> None:
+        if not (batch := [work for work in batch if not self._job_of(work).done]):
+            return
+        spans, output = [self._span(work) for work in batch], None
+        try:
+            output = self.backend.step(spans)
+        except Exception as error:
+            if len(batch) == 1:
+                self._fail(self._job_of(batch[0]), error)
+        if output is None:
+            # Run each alone to find the culprit. Not inside `except`, whose traceback holds on to the memory.
+            for work in batch:
+                self._run([work])
+            return
+        logits, first = output.logits[:, : self._tokenizer.size], 0
+        for work, span in zip(batch, spans, strict=True):
+            own, job = slice(first, first + span.wanted), self._job_of(work)
+            first = own.stop
+            if not job.done:
+                self._guard(job, job.read, work, logits[own], output.hidden[own] if output.hidden is not None else None)
+
+    def _span(self, work: Work) -> Span:
+        sequence, job = work.sequence, self._job_of(work)
+        return Span(
+            sequence=sequence.id,
+            tokens=[*sequence.tokens[work.start : work.stop], *work.draft],
+            position=work.start,
+            pages=[page.number for page in sequence.pages],
+            wanted=max(0, work.stop - sequence.logits_from) + len(work.draft),
+            wants_hidden=job.wants_hidden,
+            encoder_ids=job.task.encoder_ids,
+        )
+
+    def _job_of(self, work: Work) -> Job:
+        return self._jobs[work.sequence.request]
+
+    def _guard(self, job: Job, action: Callable[..., None], *arguments: object) -> None:
+        """Hooks and filters are other people's code. If one raises, its request fails alone."""
+        try:
+            action(*arguments)
+        except Exception as error:
+            self._fail(job, error)
+
+    def _fail(self, job: Job, error: Exception) -> None:
+        job.close()
+        if not isinstance(error, TabstopError):
+            logger.error("A request failed.", exc_info=error)
+            cause, error = error, GenerationError(f"The request failed: {type(error).__name__}: {error}")
+            error.__cause__ = cause
+        job.deliver(error)

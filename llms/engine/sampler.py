@@ -1,0 +1,82 @@
+"""Chooses a token from a row of scores."""
+
+import hashlib
+import math
+
+import attrs
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from configs.errors import GenerationError
+from configs.generation import GenerationOptions
+from llms.engine import rows, truncation
+
+_DEFAULTS = attrs.fields_dict(GenerationOptions)
+_BLOCK = 512
+
+
+def uniform(seed: int, choice: int, position: int) -> float:
+    """A number in [0, 1) that depends on its arguments alone, so no batch, cache or draft can shift the stream."""
+    digest = hashlib.blake2b(f"{seed} {choice} {position}".encode(), digest_size=6).digest()
+    return int.from_bytes(digest) / 2**48
+
+
+class Sampler:
+    """One for each choice, since Mirostat has a state."""
+
+    def __init__(self, options: GenerationOptions) -> None:
+        self._options = options
+        self._most_bits = 2 * options.mirostat_tau
+        self._cuts = [
+            (cut, value)
+            for cut in truncation.TRUNCATIONS
+            if (value := getattr(options, cut.__name__)) not in (_DEFAULTS[cut.__name__].default, -1)
+        ]
+
+    def choose(self, scores: torch.Tensor, luck: float) -> int:
+        """`luck` is uniform in [0, 1)."""
+        if self._options.greedy:
+            ids, best = rows.best(scores, 1)
+            require_a_token(best[0])
+            return int(ids[0])
+        kept, p = self.distribution(scores)
+        index = _draw(p, luck)
+        if self._options.mirostat_mode:
+            self._most_bits -= self._options.mirostat_eta * (-math.log2(p[index]) - self._options.mirostat_tau)
+        return index if kept is None else int(kept[index])
+
+    def distribution(self, scores: torch.Tensor) -> tuple[NDArray[np.intp] | None, truncation.Probabilities]:
+        """The ids that are kept (None for all), and their probabilities."""
+        options = self._options
+        ids, values = (
+            rows.best(scores, options.top_k) if 0 < options.top_k <= rows.FEW else (None, scores.cpu().numpy())
+        )
+        require_a_token(highest := values.max())
+        with np.errstate(over="ignore"):
+            p = np.exp((values - highest) * np.float32(1 / options.temperature))
+        p /= p.sum()
+        for cut, value in [(truncation.mirostat, self._most_bits)] if options.mirostat_mode else self._cuts:
+            kept = np.flatnonzero(cut(p, value))
+            ids, p = kept if ids is None else ids[kept], p[kept]
+            p /= p.sum()
+        return ids, p
+
+
+def require_a_token(best_score: float) -> None:
+    if best_score == -math.inf:
+        raise GenerationError("The request's options ban every token.")
+
+
+def _draw(p: truncation.Probabilities, luck: float) -> int:
+    """Inverts the cumulative distribution, first by blocks: a running sum over a whole vocabulary is slow."""
+    block, luck = _locate(np.add.reduceat(p, np.arange(0, len(p), _BLOCK)), luck) if len(p) > _BLOCK else (0, luck)
+    return block * _BLOCK + _locate(p[block * _BLOCK : (block + 1) * _BLOCK], luck)[0]
+
+
+def _locate(weights: truncation.Probabilities, luck: float) -> tuple[int, float]:
+    """The index that `luck` falls on, and how far into it. A weight of zero is never chosen."""
+    totals = np.cumsum(weights, dtype=np.float64)
+    point = min(luck, 1 - 1e-12) * totals[-1]
+    index = int(np.searchsorted(totals, point, side="right"))
+    return index, (point - (totals[index - 1] if index else 0)) / float(weights[index])

@@ -1,0 +1,201 @@
+"""Decoding that weighs several continuations against each other: beam search and contrastive search."""
+
+import math
+
+import attrs
+import torch
+
+from llms.engine import rows
+from llms.engine.job import Job
+from llms.engine.reply import Reply
+from llms.engine.sampler import require_a_token
+from llms.engine.scheduler import Sequence, Work
+from llms.engine.task import Token
+
+
+@attrs.frozen
+class _Beam:
+    tokens: tuple[Token, ...] = ()
+    score: float = 0.0
+
+
+@attrs.frozen
+class _Continuation:
+    parent: Sequence
+    token: int
+    score: float
+
+
+class BeamJob(Job):
+    """Follows transformers' beam search, so that both pick the same beams."""
+
+    def start(self) -> None:
+        super().start()
+        self._beams = {self._sequences[0]: _Beam()}
+        self._rows: dict[Sequence, torch.Tensor] = {}
+        self._finished: list[_Beam] = []
+        """The best so far, with their scores divided by the length penalty."""
+
+    def _advance(self, work: Work, logits: torch.Tensor, hidden: torch.Tensor | None) -> None:
+        self._rows[work.sequence] = logits[0].clone()
+        if len(self._rows) < len(self._beams):
+            return
+        length = len(self._beams[work.sequence].tokens) + 1
+        survivors = self._select(length)
+        self._rows.clear()
+        if not survivors or not self._may_improve(survivors[0][1].score, length):
+            self._report()
+            return
+        parents, self._beams = self._beams, {}
+        for parent, beam in survivors:
+            child = self._fork(parent)
+            child.tokens.append(beam.tokens[-1].id)
+            self._beams[child] = beam
+        for parent in parents:
+            self._retire(parent)
+
+    def finish_early(self) -> None:
+        for beam in self._beams.values():
+            self._keep_finished(beam)
+        self._report()
+
+    def _select(self, length: int) -> list[tuple[Sequence, _Beam]]:
+        """Files the continuations that end here, and returns the best of those that go on."""
+        width, survivors = self.task.options.num_beams, []
+        for rank, each in enumerate(self._continuations()):
+            row = self._rows[each.parent]
+            beam = _Beam((*self._beams[each.parent].tokens, self._describe(each.token, row)), each.score)
+            if length >= self.task.max_tokens or self._stops(beam, row):
+                if rank < width:
+                    self._keep_finished(beam)
+            else:
+                survivors.append((each.parent, beam))
+            if len(survivors) == width:
+                break
+        return survivors
+
+    def _continuations(self) -> list[_Continuation]:
+        # Enough that a full set of beams is left even if every end token is among them.
+        count = max(2, 1 + len(self.task.end_ids)) * self.task.options.num_beams
+        found = []
+        for sequence, beam in self._beams.items():
+            row = self._rows[sequence]
+            ids, scores = rows.best(self._adjust(row - rows.log_sum_exp(row), sequence.tokens), count)
+            pairs = zip(ids.tolist(), scores.tolist(), strict=True)
+            found += [_Continuation(sequence, token, beam.score + score) for token, score in pairs]
+        found.sort(key=lambda each: -each.score)
+        require_a_token(found[0].score)
+        return [each for each in found[:count] if each.score > -math.inf]
+
+    def _stops(self, beam: _Beam, row: torch.Tensor) -> bool:
+        return (
+            beam.tokens[-1].id in self.task.end_ids
+            or self._meets_criteria([*self.task.prompt, *(token.id for token in beam.tokens)], row)
+            or (
+                bool(self.task.filters())
+                and self._write(beam, Reply(self.task, self._tokenizer)).finish_reason == "stop"
+            )
+        )
+
+    def _keep_finished(self, beam: _Beam) -> None:
+        self._finished.append(_Beam(beam.tokens, self._penalised(beam.score, len(beam.tokens))))
+        self._finished = sorted(self._finished, key=lambda each: -each.score)[: self.task.options.num_beams]
+
+    def _may_improve(self, best_running: float, length: int) -> bool:
+        options = self.task.options
+        if len(self._finished) < options.num_beams:
+            return True
+        if options.early_stopping == "never" and options.length_penalty > 0:
+            length = self.task.max_tokens
+        return options.early_stopping is not True and self._penalised(best_running, length) > self._finished[-1].score
+
+    def _penalised(self, score: float, length: int) -> float:
+        return score / math.pow(max(length, 1), self.task.options.length_penalty)
+
+    def _write(self, beam: _Beam, reply: Reply) -> Reply:
+        for token in beam.tokens:
+            reply.add(token)
+        return reply
+
+    def _report(self) -> None:
+        # Bans or a time limit can leave fewer beams than were asked for. The last one then stands in.
+        best = [self._finished[min(index, len(self._finished) - 1)] for index in range(self.task.options.n)]
+        self._written = sum(len(beam.tokens) for beam in best)
+        for index, beam in enumerate(best):
+            self._send(index, self._write(beam, self._new_reply()), "length" if self.is_overdue else "stop")
+
+
+@attrs.define
+class _Candidate:
+    token: Token
+    probability: float
+    row: torch.Tensor | None = None
+    direction: torch.Tensor | None = None
+
+
+class ContrastiveJob(Job):
+    """Of the likeliest tokens, picks one whose hidden state is unlike those before it (Su and others, 2022)."""
+
+    wants_hidden = True
+
+    def start(self) -> None:
+        super().start()
+        self._context: list[torch.Tensor] = []
+        self._candidates: dict[Sequence, _Candidate] = {}
+        self._reply: Reply | None = None
+
+    def finish_early(self) -> None:
+        self._send(0, self._reply or self._new_reply(), "length")
+
+    def _read_prompt(self, positions: range, logits: torch.Tensor, hidden: torch.Tensor | None) -> None:
+        super()._read_prompt(positions, logits, hidden)
+        self._context.append(_directions(hidden)[: len(positions)])
+
+    def _advance(self, work: Work, logits: torch.Tensor, hidden: torch.Tensor | None) -> None:
+        if self._reply is None:
+            self._reply = self._new_reply()
+            self._context.append(_directions(hidden))
+            self._propose(work.sequence, logits[0])
+            return
+        candidate = self._candidates[work.sequence]
+        candidate.row, candidate.direction = logits[0].clone(), _directions(hidden)
+        if all(each.row is not None for each in self._candidates.values()):
+            self._decide(self._reply)
+
+    def _propose(self, parent: Sequence, row: torch.Tensor) -> None:
+        scores = self._adjust(row, parent.tokens)
+        ids, best = rows.best(scores, self.task.options.top_k)
+        require_a_token(best[0])
+        normaliser, self._candidates = rows.log_sum_exp(scores), {}
+        for token, score in zip(ids.tolist(), best.tolist(), strict=True):
+            if score > -math.inf:
+                child = self._fork(parent)
+                child.tokens.append(token)
+                self._candidates[child] = _Candidate(self._describe(token, row), math.exp(score - normaliser))
+        self._retire(parent)
+
+    def _decide(self, reply: Reply) -> None:
+        alpha, context = self.task.options.penalty_alpha, torch.cat(self._context)
+
+        def merit(sequence: Sequence) -> float:
+            candidate = self._candidates[sequence]
+            assert candidate.direction is not None
+            return (1 - alpha) * candidate.probability - alpha * float((context @ candidate.direction[0]).max())
+
+        winner = max(self._candidates, key=merit)
+        chosen = self._candidates.pop(winner)
+        assert chosen.row is not None
+        assert chosen.direction is not None
+        for loser in self._candidates:
+            self._retire(loser)
+        self._context = [context, chosen.direction]
+        self._written += 1
+        reply.add(chosen.token)
+        self._send(0, reply, "stop" if self._meets_criteria(winner.tokens, chosen.row) else None)
+        if not self.done:
+            self._propose(winner, chosen.row)
+
+
+def _directions(hidden: torch.Tensor | None) -> torch.Tensor:
+    assert hidden is not None
+    return torch.nn.functional.normalize(hidden, dim=1)

@@ -1,0 +1,105 @@
+"""What goes into the engine, and what comes out."""
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Literal
+
+import attrs
+
+from configs.generation import GenerationOptions
+from configs.request import LogitsProcessor, StoppingCriterion
+from llms.text.filters import TextFilter
+
+FinishReason = Literal["stop", "length"]
+
+
+@attrs.frozen(kw_only=True)
+class Task:
+    """A request in tokens. Everything in it has been checked."""
+
+    prompt: Sequence[int]
+    options: GenerationOptions
+    max_tokens: int
+    seed: int
+    encoder_ids: Sequence[int] | None = None
+    salt: Hashable = ""
+    """Sequences share cached tokens only with the same salt."""
+    end_ids: frozenset[int] = frozenset()
+    banned_ids: frozenset[int] = frozenset()
+    bias: Mapping[int, float] = {}
+    echo_from: int | None = None
+    """The reply starts with the prompt's tokens from here on."""
+    first_offset: int = 0
+    """Where the reply's text starts, counted from the start of the prompt."""
+    starts_text: bool = False
+    """No text comes before the reply's, so a space that the tokenizer implies there is dropped."""
+    max_time: float | None = None
+    filters: Callable[[], Sequence[TextFilter]] = tuple
+    logits_processors: Sequence[LogitsProcessor] = ()
+    stopping_criteria: Sequence[StoppingCriterion] = ()
+
+
+@attrs.frozen
+class Token:
+    id: int
+    bytes: bytes
+    logprob: float | None = None
+    """The model's own, before any bias, penalty or temperature. None unless asked for, and for a first token."""
+    alternatives: tuple["Token", ...] = ()
+    """The likeliest tokens at this place, best first."""
+    offset: int = 0
+    """Characters from the start of the prompt."""
+
+    @property
+    def text(self) -> str:
+        try:
+            return self.bytes.decode()
+        except UnicodeDecodeError:
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in self.bytes)
+
+
+@attrs.frozen
+class Usage:
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    completion_tokens: int = 0
+    seed: int | None = None
+    wait: float = 0.0
+    """Seconds until the first token."""
+    duration: float = 0.0
+
+    @property
+    def tokens_per_second(self) -> float:
+        """After the first token."""
+        writing = self.duration - self.wait
+        return (self.completion_tokens - 1) / writing if self.completion_tokens > 1 and writing > 0 else 0.0
+
+
+@attrs.frozen
+class Event:
+    """What is new in one choice. A choice's last event has its finish reason, and the very last has the usage."""
+
+    index: int = 0
+    text: str = ""
+    tokens: tuple[Token, ...] = ()
+    finish_reason: FinishReason | None = None
+    stopped_by: int | str | None = None
+    """The end token's id or the stop string, if one ended the choice."""
+    usage: Usage | None = None
+
+
+Deliver = Callable[[Event | Exception], None]
+
+
+def join_events(events: Sequence[Event]) -> list[Event]:
+    """One event for each choice, in the order of their indexes."""
+    choices: dict[int, list[Event]] = {}
+    for event in events:
+        choices.setdefault(event.index, []).append(event)
+    return [
+        attrs.evolve(
+            parts[-1],
+            text="".join(part.text for part in parts),
+            tokens=tuple(token for part in parts for token in part.tokens),
+        )
+        for _, parts in sorted(choices.items())
+    ]
