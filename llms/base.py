@@ -1,0 +1,290 @@
+"""The base class of every family."""
+
+from __future__ import annotations
+
+import hashlib
+import logging
+import threading
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar, Self
+
+import attrs
+
+import llms
+from configs import strict
+from configs.base import ModelConfig
+from configs.errors import DownloadError, InvalidValueError, ModelError
+from configs.generation import GenerationOptions
+from configs.request import LogitsProcessor, Request, StoppingCriterion
+from configs.settings import DEFAULT_MODEL, FALLBACK_MODEL, Settings
+from llms.backends.base import Backend
+from llms.backends.decoder import Decoder, NotNativeError
+from llms.editor.layout import Layout
+from llms.engine.planning import Planner
+from llms.engine.stream import Stream
+from llms.engine.task import join_events
+from llms.store import bento, families
+from llms.store.checkpoint import Checkpoint, Description
+from llms.store.importing import Origin
+from llms.text.filters import StopStrings, TextFilter
+from llms.text.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    import bentoml
+
+    from llms.engine.loop import Engine
+
+logger = logging.getLogger("tabstop")
+
+
+@attrs.frozen
+class Loaded:
+    """Everything that `LLM.load` makes."""
+
+    stored: bentoml.Model
+    engine: Engine
+    layout: Layout
+    planner: Planner
+
+
+class LLM:
+    """A model. A subclass says what is special about its family, and one engine generates for all of them.
+
+    Constructing one loads nothing. `load`, `with` and the first request do that.
+    """
+
+    config: ClassVar[ModelConfig] = ModelConfig()
+    is_fallback: ClassVar[bool] = False
+    """Asked about a checkpoint only after every other family."""
+
+    def __init__(self, model: str | Path | None = None, **settings: Any) -> None:
+        self.settings = Settings.from_environment(model=model and str(model), **settings)
+        name = self.settings.model or next(iter(self.config.models.values()), DEFAULT_MODEL)
+        self.model_id = name if Path(name, "config.json").exists() else families.hub_id(name) or name
+        self._loaded: Loaded | None = None
+        self._loading = threading.Lock()
+
+    # Choosing and storing a model
+
+    @classmethod
+    def from_pretrained(cls, name: str | Path | None = None, **settings: Any) -> Self:
+        """Picks the family from the checkpoint, imports the model if need be, and loads it."""
+        return cls.for_model(name, **settings).load()
+
+    @classmethod
+    def for_model(cls, name: str | Path | None = None, **settings: Any) -> Self:
+        """Picks the family, and loads nothing."""
+        keyword = settings.pop("model", None)
+        draft = cls(name or keyword, **settings)
+        try:
+            description = Origin(draft.model_id, **draft.import_kwargs).describe()
+        except DownloadError as error:
+            if draft.settings.model or draft.config.models:
+                raise
+            logger.warning("%s Serving %s instead, which is not a code model.", error, FALLBACK_MODEL)
+            return cls.for_model(FALLBACK_MODEL, **settings)
+        if draft.settings.family:
+            family = families.by_name(draft.settings.family)
+            if not (isinstance(family, type) and issubclass(family, LLM)):
+                raise InvalidValueError(f"{draft.settings.family} is not a subclass of LLM.", "family")
+        else:
+            candidates = [each for each in families.all_families() if issubclass(each, cls)]
+            family = next((each for each in candidates if each.recognises(description)), cls)
+        family._require_readable(description)
+        return family(draft.model_id, **settings)  # type: ignore[no-any-return]
+
+    @classmethod
+    def recognises(cls, description: Description) -> bool:
+        return description.config.get("model_type") in cls.config.model_types
+
+    @classmethod
+    def _require_readable(cls, description: Description) -> None:
+        if (kind := description.config["model_type"]) not in cls.config.model_types and not cls.is_fallback:
+            raise ModelError(f"{'tabstop' if cls is LLM else cls.__name__} cannot run a model of the type {kind!r}.")
+
+    @property
+    def import_kwargs(self) -> dict[str, Any]:
+        """What `import_model` passes to the store."""
+        return {"revision": self.settings.revision, "tokenizer": self.settings.tokenizer}
+
+    def import_model(self, **overrides: Any) -> bentoml.Model:
+        """Saves the model and its tokenizer to the Bento store, unless they are there.
+
+        With `refresh=True` the hub is asked for its newest commit.
+        """
+        return Origin(self.model_id, **self.import_kwargs | overrides).store(self.config.name)
+
+    # Loading
+
+    def load(self) -> Self:
+        with self._loading:
+            self._loaded = self._loaded or self._load()
+        return self
+
+    def close(self) -> None:
+        with self._loading:
+            loaded, self._loaded = self._loaded, None
+        if loaded:
+            loaded.engine.close()
+
+    def __enter__(self) -> Self:
+        return self.load()
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    @property
+    def loaded(self) -> Loaded:
+        while self._loaded is None:
+            self.load()
+        return self._loaded
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        return self.loaded.layout.tokenizer
+
+    @property
+    def backend(self) -> Backend:
+        return self.loaded.engine.backend
+
+    @property
+    def name(self) -> str:
+        """The hub id, or for a folder its last part: a client need not learn the server's paths."""
+        stored = self.loaded.stored
+        source = stored.info.labels.get("source", stored.tag.name)
+        return Path(source).name if Path(source).is_absolute() else source
+
+    @property
+    def fingerprint(self) -> str:
+        """Changes when the same request may get another reply."""
+        parts = (
+            llms.__version__,
+            self.loaded.stored.tag,
+            self.backend.name,
+            self.backend.device,
+            self.backend.precision,
+        )
+        return "fp_" + hashlib.sha256(" ".join(map(str, parts)).encode()).hexdigest()[:12]
+
+    def _load(self) -> Loaded:
+        from llms.engine.loop import Engine
+
+        stored = bento.check(self.import_model())
+        checkpoint = Checkpoint(Path(stored.path))
+        self._require_readable(checkpoint)
+        try:
+            tokenizer = self.create_tokenizer(checkpoint)
+            end_ids = self._end_ids(checkpoint, tokenizer)
+            layout = self.create_layout(checkpoint, tokenizer)
+            backend = self.create_backend(checkpoint)
+        except (TypeError, ValueError, ZeroDivisionError) as error:
+            raise ModelError(f"The model is damaged: a value in its config makes no sense ({error}).") from error
+        planner = Planner(
+            tokenizer=tokenizer, end_ids=end_ids, context_length=backend.context_length, max_time=self.settings.max_time
+        )
+        loaded = Loaded(stored, Engine(backend, tokenizer), layout, planner)
+        loaded.engine.warm_up(layout.arrange(Request("", GenerationOptions())))
+        return loaded
+
+    def _end_ids(self, checkpoint: Checkpoint, tokenizer: Tokenizer) -> frozenset[int]:
+        # A config's ids can be wrong, so they count only if the tokenizer agrees that they are special.
+        named = checkpoint.token_ids("eos_token_id") & tokenizer.special_ids
+        spelt = map(tokenizer.added_id, self.config.special_tokens)
+        return frozenset(token for token in (*named, *spelt, tokenizer.eos_id) if token is not None)
+
+    # What a family describes
+
+    def read_decoder(self, checkpoint: Checkpoint) -> Decoder:
+        """Maps the checkpoint onto the native decoder. Raises `NotNativeError` where that would be inexact."""
+        raise NotNativeError("this architecture")
+
+    def create_tokenizer(self, checkpoint: Checkpoint) -> Tokenizer:
+        return Tokenizer(
+            checkpoint.tokenizer_spec,
+            checkpoint.tokenizer_config,
+            rows=checkpoint.config.get("vocab_size"),
+            markers=self.config.special_tokens,
+            filler_prefix=self.config.filler_prefix,
+        )
+
+    def create_layout(self, checkpoint: Checkpoint, tokenizer: Tokenizer) -> Layout:
+        known = (tokenizer.bos_id, tokenizer.eos_id, *sorted(self._end_ids(checkpoint, tokenizer)), 0)
+        return Layout(tokenizer, self.config.markers, next(token for token in known if token is not None))
+
+    def create_backend(self, checkpoint: Checkpoint) -> Backend:
+        from llms.backends.native.backend import NativeBackend
+
+        return NativeBackend(self.read_decoder(checkpoint), self.settings)
+
+    # Hooks, which act on every route
+
+    def preprocess(self, prompt: str, options: GenerationOptions) -> str:
+        """Changes a text prompt on its way in."""
+        return prompt
+
+    def postprocess(self, options: GenerationOptions) -> TextFilter | None:
+        """A new filter for one reply's text on its way out. It acts before stop strings do."""
+        return None
+
+    def logits_processors(self, options: GenerationOptions) -> Sequence[LogitsProcessor]:
+        """Functions `(input_ids, scores) -> scores` in transformers' form, for each step of one request."""
+        return ()
+
+    # Generating
+
+    def generate(self, prompt: str | Sequence[int], **options: Any) -> list[str]:
+        """The new text of each of the `n` choices."""
+        return [choice.text for choice in join_events(list(self.stream(prompt, **options)))]
+
+    def generate_one(
+        self, prompt: str, stop: str | Sequence[str] | None = None, **options: Any
+    ) -> list[dict[str, str]]:
+        """`[{"generated_text": ...}]`, without the stop string."""
+        if "max_tokens" not in strict.read_fields(GenerationOptions, options, ignore_unknown=True):
+            options["max_new_tokens"] = strict.read_environment(GenerationOptions).get("max_tokens", 200)
+        return [{"generated_text": self.generate(prompt, stop=stop, **options)[0]}]
+
+    def stream(
+        self,
+        prompt: str | Sequence[int],
+        *,
+        suffix: str | None = None,
+        logits_processor: Iterable[LogitsProcessor] | None = None,
+        stopping_criteria: Iterable[StoppingCriterion] | None = None,
+        **options: Any,
+    ) -> Stream:
+        """Events with the new text, logprobs, finish reasons and usage, for `for` and for `async for`."""
+        return self.submit(
+            Request(
+                prompt=strict.read("prompt", prompt, str | tuple[int, ...]),
+                options=self.config.model_construct_env(**options),
+                suffix=strict.read("suffix", suffix, str | None),
+                logits_processors=tuple(logits_processor or ()),
+                stopping_criteria=tuple(stopping_criteria or ()),
+            )
+        )
+
+    def score(self, prompt: str, continuation: str, suffix: str | None = None) -> list[float]:
+        """The logprob of each token of `continuation`, which is tokenised apart from the prompt."""
+        prompt, continuation = strict.read("prompt", prompt, str), strict.read("continuation", continuation, str)
+        options = GenerationOptions(max_tokens=0, logprobs=0)
+        events = self.submit(Request(prompt, options, strict.read("suffix", suffix, str | None), continuation))
+        return [token.logprob for event in events for token in event.tokens if token.logprob is not None]
+
+    def submit(self, request: Request) -> Stream:
+        """Checks and tokenises a request. Every route and every method above comes through here."""
+        loaded, options = self.loaded, request.options
+        given = request
+        if isinstance(request.prompt, str):
+            given = attrs.evolve(request, prompt=self.preprocess(request.prompt, options))
+
+        def filters() -> list[TextFilter]:
+            own = self.postprocess(options)
+            return [*([own] if own else []), *([StopStrings(options.stop)] if options.stop else [])]
+
+        processors = (*self.logits_processors(options), *request.logits_processors)
+        task = loaded.planner.plan(
+            attrs.evolve(request, logits_processors=processors), loaded.layout.arrange(given), filters
+        )
+        return Stream(loaded.engine, task)

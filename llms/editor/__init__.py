@@ -1,0 +1,1 @@
+"""From a cursor and its context to prompt ids, and from a raw reply to a suggestion."""

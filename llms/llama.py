@@ -1,0 +1,76 @@
+"""Models of the Llama type: RMSNorm, a gated MLP, rotary positions and grouped heads."""
+
+from typing import ClassVar
+
+from configs.base import ModelConfig
+from configs.llama import LlamaConfig
+from llms.backends.decoder import Decoder, DecoderShape, Layer, Linear, NotNativeError, Rotary
+from llms.base import LLM
+from llms.store.checkpoint import Checkpoint, Config
+
+
+class Llama(LLM):
+    config: ClassVar[ModelConfig] = LlamaConfig()
+    tied_by_default: ClassVar[bool] = False
+
+    def read_decoder(self, checkpoint: Checkpoint) -> Decoder:
+        shape = self.read_shape(checkpoint.config)
+        embedding, head = checkpoint.embedding_and_head("model.embed_tokens", self.tied_by_default)
+        return Decoder(
+            shape=shape,
+            embedding=embedding,
+            read_layer=lambda index: self.read_layer(checkpoint, shape, f"model.layers.{index}"),
+            final_norm=checkpoint.norm("model.norm", bias=shape.norm == "layer"),
+            head=Linear(head),
+        )
+
+    def read_shape(self, config: Config) -> DecoderShape:
+        heads = config["num_attention_heads"]
+        head_size = config.get("head_dim") or config["hidden_size"] // heads
+        return DecoderShape(
+            vocab_size=config["vocab_size"],
+            width=config["hidden_size"],
+            layers=config["num_hidden_layers"],
+            heads=heads,
+            key_heads=config.get("num_key_value_heads") or heads,
+            head_size=head_size,
+            mlp_width=config["intermediate_size"],
+            context_length=config.get("max_position_embeddings", 2048),
+            norm="rms",
+            epsilon=config.get("rms_norm_eps", 1e-6),
+            activation=config.get("hidden_act", "silu"),
+            gated=True,
+            rotary=_read_rotary(config, head_size),
+        )
+
+    def read_layer(self, checkpoint: Checkpoint, shape: DecoderShape, block: str) -> Layer:
+        def linear(name: str) -> Linear:
+            return checkpoint.linear(f"{block}.{name}", bias=self.has_bias(checkpoint.config, name))
+
+        return Layer(
+            attention_norm=checkpoint.norm(f"{block}.input_layernorm", bias=shape.norm == "layer"),
+            query=linear("self_attn.q_proj"),
+            key=linear("self_attn.k_proj"),
+            value=linear("self_attn.v_proj"),
+            output=linear("self_attn.o_proj"),
+            mlp_norm=checkpoint.norm(f"{block}.post_attention_layernorm", bias=shape.norm == "layer"),
+            gate=linear("mlp.gate_proj") if shape.gated else None,
+            up=linear("mlp.up_proj" if shape.gated else "mlp.c_fc"),
+            down=linear("mlp.down_proj" if shape.gated else "mlp.c_proj"),
+        )
+
+    def has_bias(self, config: Config, layer: str) -> bool:
+        return bool(config.get("mlp_bias" if layer.startswith("mlp.") else "attention_bias"))
+
+
+def _read_rotary(config: Config, head_size: int) -> Rotary:
+    """Older configs have `rope_theta` and `rope_scaling`, and newer ones `rope_parameters`."""
+    rope = {"rope_theta": config.get("rope_theta", 10000.0)} | (
+        config.get("rope_scaling") or config.get("rope_parameters") or {}
+    )
+    kind = rope.get("rope_type") or rope.get("type") or "default"
+    if kind not in ("default", "linear"):
+        raise NotNativeError(f"rotary scaling of the type {kind!r}")
+    if rope.get("partial_rotary_factor", config.get("partial_rotary_factor")) not in (None, 1):
+        raise NotNativeError("partial_rotary_factor")
+    return Rotary(head_size, rope["rope_theta"], slowdown=rope["factor"] if kind == "linear" else 1.0)

@@ -1,0 +1,121 @@
+"""Reads a folder in transformers' layout."""
+
+from __future__ import annotations
+
+import functools
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import safetensors
+
+from configs.errors import ModelError
+from llms.backends.decoder import Linear, Norm
+
+if TYPE_CHECKING:
+    import torch
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise ModelError(f"The model is damaged: {path.name} is not valid JSON ({error}).") from None
+    if not isinstance(content, dict):
+        raise ModelError(f"The model is damaged: {path.name} does not hold a JSON object.")
+    return content
+
+
+def open_safetensors(path: Path, framework: str = "pt") -> Any:
+    try:
+        return safetensors.safe_open(path, framework)
+    except safetensors.SafetensorError as error:
+        raise ModelError(f"The model is damaged: {path.name} cannot be read ({error}).") from None
+
+
+class Config(dict[str, Any]):
+    """config.json, with a clear error for a key that it lacks."""
+
+    def __missing__(self, key: str) -> Any:
+        raise ModelError(f"The model is damaged: its config.json has no {key!r}.")
+
+
+class Description:
+    """A checkpoint's small files, which are enough to tell its family before its weights are fetched."""
+
+    def __init__(self, find: Callable[[str], Path | None]) -> None:
+        self._find = find
+
+    def json(self, name: str) -> dict[str, Any]:
+        """Empty if there is no such file."""
+        path = self._find(name)
+        return read_json(path) if path else {}
+
+    @functools.cached_property
+    def config(self) -> Config:
+        return Config(self.json("config.json"))
+
+    @functools.cached_property
+    def tokenizer_spec(self) -> dict[str, Any]:
+        return self.json("tokenizer.json")
+
+    @functools.cached_property
+    def tokenizer_config(self) -> dict[str, Any]:
+        config = self.json("special_tokens_map.json") | self.json("tokenizer_config.json")
+        if template := self._find("chat_template.jinja"):
+            config["chat_template"] = template.read_text(encoding="utf-8")
+        return config
+
+    def token_ids(self, key: str) -> set[int]:
+        """What the config and the generation config give for a key such as `eos_token_id`."""
+        values = (config.get(key) for config in (self.config, self.json("generation_config.json")))
+        return {
+            each for value in values for each in (value if isinstance(value, list) else [value]) if each is not None
+        }
+
+    def has_token(self, spelling: str) -> bool:
+        return any(token["content"] == spelling for token in self.tokenizer_spec.get("added_tokens") or ())
+
+
+class Checkpoint(Description):
+    """Tensors are mapped from their files, so they take no memory of their own."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(lambda name: path / name if (path / name).is_file() else None)
+        self.path = path
+
+    @functools.cached_property
+    def _files(self) -> dict[str, Any]:
+        opened = map(open_safetensors, sorted(self.path.glob("*.safetensors")))
+        return {name: file for file in opened for name in file.keys()}  # noqa: SIM118
+
+    @property
+    def names(self) -> list[str]:
+        return list(self._files)
+
+    def find(self, name: str) -> torch.Tensor | None:
+        """A checkpoint of the bare model lacks the first part of each name, such as `transformer.`."""
+        found = next((each for each in (name, name.partition(".")[2]) if each in self._files), None)
+        return self._files[found].get_tensor(found) if found else None
+
+    def tensor(self, name: str) -> torch.Tensor:
+        if (tensor := self.find(name)) is None:
+            raise ModelError(f"The model is damaged: it has no tensor {name}.")
+        return tensor
+
+    def linear(self, name: str, bias: bool = True, transposed: bool = False) -> Linear:
+        weight = self.tensor(f"{name}.weight")
+        return Linear(weight.T if transposed else weight, self.tensor(f"{name}.bias") if bias else None)
+
+    def norm(self, name: str, bias: bool = True) -> Norm:
+        return Norm(self.tensor(f"{name}.weight"), self.tensor(f"{name}.bias") if bias else None)
+
+    def embedding_and_head(self, name: str, tied_by_default: bool) -> tuple[torch.Tensor, torch.Tensor]:
+        """A tied pair may be saved under either name, or both."""
+        embedding, head = self.find(f"{name}.weight"), self.find("lm_head.weight")
+        if self.config.get("tie_word_embeddings", tied_by_default):
+            embedding, head = (head if embedding is None else embedding), (embedding if head is None else head)
+        if embedding is None or head is None:
+            return self.tensor(f"{name}.weight"), self.tensor("lm_head.weight")
+        return embedding, head

@@ -1,0 +1,133 @@
+"""Brings a source's weights into a folder as safetensors, in their own number type."""
+
+from __future__ import annotations
+
+import json
+import pickle
+import re
+import shutil
+import zipfile
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import rich.console
+import rich.progress
+
+from configs.errors import ModelError
+from llms.store.checkpoint import open_safetensors, read_json
+from llms.store.sources import Source
+
+if TYPE_CHECKING:
+    import torch
+
+_INDEX = "model.safetensors.index.json"
+# In order of preference. Whatever else is there, such as optimiser state, is never fetched.
+_WEIGHT_FILES = ("model.safetensors", _INDEX, "pytorch_model.bin", "pytorch_model.bin.index.json")
+# Old checkpoints saved their attention masks. `c_attn.bias` is a real weight.
+_MASK_BUFFER = re.compile(r".*\.(causal_mask|masked_bias|attn\.bias|attention\.bias)")
+_SHARD_BYTES = 256 << 20
+
+
+def progress() -> rich.progress.Progress:
+    columns = (*rich.progress.Progress.get_default_columns()[1:], rich.progress.DownloadColumn())
+    label = rich.progress.TextColumn("{task.description}", markup=False)
+    return rich.progress.Progress(label, *columns, console=rich.console.Console(stderr=True))
+
+
+def weight_files(source: Source) -> list[str]:
+    entry = next((name for name in _WEIGHT_FILES if name in source.files), None)
+    if entry is None:
+        raise ModelError(
+            f"{source.name} has no weights: it needs model.safetensors or pytorch_model.bin, or their shards."
+        )
+    if not entry.endswith(".json"):
+        return [entry]
+    shards = sorted(set(read_json(source.fetch(entry)).get("weight_map", {}).values()))
+    if missing := [shard for shard in shards if shard not in source.files] if shards else ["any shard"]:
+        raise ModelError(f"The model is damaged: {source.name} lacks {missing[0]}, which {entry} should lead to.")
+    return shards
+
+
+def copy_weights(source: Source, folder: Path) -> None:
+    paths = [source.fetch(name) for name in weight_files(source)]
+    if paths[0].suffix != ".safetensors":
+        write_shards(read_tensors(paths), folder, sum(path.stat().st_size for path in paths))
+        return
+    weight_map = {name: path.name for path in paths for name in open_safetensors(path, "numpy").keys()}  # noqa: SIM118
+    with progress() as bar:
+        for path in paths:
+            with (
+                bar.open(path, "rb", description=f"Storing {path.name}") as reader,
+                (folder / path.name).open("wb") as writer,
+            ):
+                shutil.copyfileobj(reader, writer, 8 << 20)
+    if paths[0].name != "model.safetensors":
+        _write_index(folder, weight_map)
+
+
+def read_tensors(paths: Iterable[Path]) -> Iterator[tuple[str, torch.Tensor]]:
+    for path in paths:
+        if path.suffix == ".safetensors":
+            file = open_safetensors(path)
+            yield from ((name, file.get_tensor(name)) for name in file.keys())  # noqa: SIM118
+        else:
+            yield from (
+                (name, tensor) for name, tensor in _read_pickle(path).items() if not _MASK_BUFFER.fullmatch(name)
+            )
+
+
+def _read_pickle(path: Path) -> dict[str, torch.Tensor]:
+    import torch
+
+    try:
+        # Files from before torch 1.6 are not zip archives, and cannot be mapped.
+        content = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+    except pickle.UnpicklingError:
+        raise ModelError(
+            f"{path.name} is damaged or holds more than weights, and tabstop runs no code from a pickle."
+        ) from None
+    except Exception as error:
+        raise ModelError(f"The model is damaged: {path.name} cannot be read ({type(error).__name__}).") from None
+    if not isinstance(content, dict) or not all(isinstance(each, torch.Tensor) for each in content.values()):
+        raise ModelError(f"The model is damaged: {path.name} is not a dictionary of tensors.")
+    return content
+
+
+def write_shards(tensors: Iterable[tuple[str, torch.Tensor]], folder: Path, total_bytes: int | None) -> None:
+    """Holds one small shard in memory at a time."""
+    import safetensors.torch
+    import torch
+
+    weight_map: dict[str, str] = {}
+    with progress() as bar:
+        task = bar.add_task("Storing weights", total=total_bytes)
+        for number, shard in enumerate(_in_shards(tensors), start=1):
+            name = f"model-{number:05}.safetensors"
+            # Tied tensors share their memory, which safetensors refuses.
+            copies = {
+                key: tensor.detach().clone(memory_format=torch.contiguous_format) for key, tensor in shard.items()
+            }
+            try:
+                safetensors.torch.save_file(copies, folder / name, {"format": "pt"})
+            except safetensors.SafetensorError as error:
+                raise OSError(str(error)) from None
+            del copies
+            weight_map |= dict.fromkeys(shard, name)
+            bar.advance(task, sum(tensor.nbytes for tensor in shard.values()))
+        bar.update(task, total=bar.tasks[task].completed)
+    _write_index(folder, weight_map)
+
+
+def _in_shards(tensors: Iterable[tuple[str, torch.Tensor]]) -> Iterator[dict[str, torch.Tensor]]:
+    shard: dict[str, torch.Tensor] = {}
+    for name, tensor in tensors:
+        if shard and sum(each.nbytes for each in shard.values()) + tensor.nbytes > _SHARD_BYTES:
+            yield shard
+            shard = {}
+        shard[name] = tensor
+    yield shard
+
+
+def _write_index(folder: Path, weight_map: dict[str, str]) -> None:
+    (folder / _INDEX).write_text(json.dumps({"metadata": {}, "weight_map": weight_map}, indent=1))
