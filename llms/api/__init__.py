@@ -1,0 +1,1 @@
+"""The HTTP side: a file for each protocol, and what they share."""

@@ -1,0 +1,79 @@
+"""The routes, as one ASGI application."""
+
+import re
+import secrets
+
+from starlette.applications import Starlette
+from starlette.datastructures import Headers, MutableHeaders
+from starlette.exceptions import HTTPException
+from starlette.middleware import Middleware
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from llms.api import completions, copilot, openai
+from llms.api.errors import HTTPError, error_response
+from llms.api.host import Host
+from llms.api.responses import JSONResponse
+
+ENDPOINTS = (*completions.ENDPOINTS, *copilot.ENDPOINTS, *openai.ENDPOINTS)
+
+_BENTOML_PATHS = {"/livez", "/readyz", "/healthz", "/metrics", "/schema.json"}
+
+
+def create_app(host: Host) -> Starlette:
+    routes = [Route(each.path, each.handle, methods=["POST" if each.body else "GET"]) for each in ENDPOINTS]
+    app = Starlette(
+        routes=[*routes, Route("/health", _health)],
+        middleware=[Middleware(_RequestIds)],
+        exception_handlers={HTTPException: _no_such_route},
+    )
+    app.state.host = host
+    return app
+
+
+def in_front_of(bentoml_app: ASGIApp, app: ASGIApp) -> ASGIApp:
+    """Leaves BentoML its start-up, shutdown and probes, and answers all else directly.
+
+    BentoML's middleware would trace every token, end long replies with a 504, and keep a metric for each path sent.
+    """
+
+    async def dispatch(scope: Scope, receive: Receive, send: Send) -> None:
+        ours = scope["type"] == "http" and not (scope["path"] in _BENTOML_PATHS and scope["method"] in ("GET", "HEAD"))
+        await (app if ours else bentoml_app)(scope, receive, send)
+
+    return dispatch
+
+
+async def _health(request: Request) -> Response:
+    return JSONResponse({"status": "ok"}) if request.app.state.host.ready else JSONResponse({"status": "loading"}, 503)
+
+
+async def _no_such_route(request: Request, error: Exception) -> Response:
+    assert isinstance(error, HTTPException)
+    message = "This route takes another method." if error.status_code == 405 else "There is no such route."
+    response = error_response(HTTPError(error.status_code, message))
+    response.headers.update(error.headers or {})
+    return response
+
+
+class _RequestIds:
+    """Without `x-github-request-id`, Copilot shows a firewall warning in place of an error's message."""
+
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            await self._app(scope, receive, send)
+            return
+        given = Headers(scope=scope).get("x-request-id", "")
+        request_id = given if re.fullmatch(r"[!-~]{1,128}", given) else secrets.token_hex(12)
+
+        async def send_with_ids(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                MutableHeaders(scope=message).update({"x-request-id": request_id, "x-github-request-id": request_id})
+            await send(message)
+
+        await self._app(scope, receive, send_with_ids)

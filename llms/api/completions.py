@@ -1,0 +1,76 @@
+"""OpenAI's completions."""
+
+from collections.abc import Sequence
+
+import attrs
+from starlette.responses import Response
+
+from configs.errors import InvalidValueError
+from configs.request import Request
+from configs.strict import field
+from llms.api import openai
+from llms.api.call import Call, Endpoint
+from llms.api.generation import Generation
+from llms.api.openai import Json
+from llms.engine.task import Event, Token
+
+DEFAULTS = {"max_tokens": 16}
+_PROTOCOL = openai.Protocol("cmpl-", "text_completion", "text_completion")
+
+
+@attrs.frozen(kw_only=True)
+class CompletionBody(openai.OpenAIBody):
+    prompt: str | tuple[int, ...] | tuple[str, ...] | tuple[tuple[int, ...], ...] = field(
+        "", "Text or token ids, or a list of either."
+    )
+    suffix: str | None = field(None, "The text after the cursor.")
+
+    @property
+    def prompts(self) -> Sequence[str | tuple[int, ...]]:
+        if self.prompt == ():
+            raise InvalidValueError("prompt may not be an empty list.", "prompt")
+        is_one = isinstance(self.prompt, str) or isinstance(self.prompt[0], int)
+        return [self.prompt] if is_one else self.prompt  # type: ignore[list-item, return-value]
+
+
+async def complete(call: Call[CompletionBody]) -> Response:
+    """Continues a prompt, or fills in the middle before a `suffix`."""
+    options = call.options(DEFAULTS)
+    return await answer(call, [Request(prompt, options, call.body.suffix) for prompt in call.body.prompts])
+
+
+async def answer(call: Call[CompletionBody], requests: Sequence[Request]) -> Response:
+    generation = await Generation.prepare(call, requests)
+    begun: set[int] = set()
+
+    def choice(event: Event) -> Json:
+        first = event.index not in begun
+        begun.add(event.index)
+        return {
+            "index": event.index,
+            "text": event.text,
+            "logprobs": None if requests[0].options.logprobs is None else _logprobs(event.tokens),
+            "finish_reason": event.finish_reason,
+            **openai.token_ids(generation, event, first),
+        }
+
+    return await openai.reply(generation, _PROTOCOL, choice, lambda event: [choice(event)])
+
+
+def _logprobs(tokens: Sequence[Token]) -> Json:
+    return {
+        "tokens": [token.text for token in tokens],
+        "token_logprobs": [token.logprob for token in tokens],
+        "top_logprobs": [None if token.logprob is None else _top(token) for token in tokens],
+        "text_offset": [token.offset for token in tokens],
+    }
+
+
+def _top(token: Token) -> dict[str, float | None]:
+    top: dict[str, float | None] = {}
+    for each in (*token.alternatives, token):
+        top.setdefault(each.text, each.logprob)  # of two tokens with one spelling, the likelier comes first
+    return top
+
+
+ENDPOINTS = (Endpoint("/v1/completions", complete, CompletionBody),)

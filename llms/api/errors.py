@@ -1,0 +1,51 @@
+"""Turns a failure into an HTTP status and a body in OpenAI's shape."""
+
+import logging
+from typing import Any
+
+from configs.errors import InvalidValueError, TabstopError, UnavailableError
+from llms.api.responses import JSONResponse
+
+logger = logging.getLogger("tabstop")
+
+
+class HTTPError(TabstopError):
+    """A refusal that has its own status."""
+
+    def __init__(self, status: int, message: str, code: str | None = None) -> None:
+        super().__init__(message)
+        self.status, self.code = status, code
+
+
+def status_of(error: Exception) -> int:
+    match error:
+        case HTTPError():
+            return error.status
+        case InvalidValueError():
+            return 400
+        case UnavailableError():
+            return 503
+    return 500
+
+
+def message_of(error: Exception) -> str:
+    if isinstance(error, TabstopError):
+        return str(error)
+    logger.error("A request failed.", exc_info=error)
+    return f"The server failed with {type(error).__name__}; its log has the details."
+
+
+def error_body(error: Exception) -> dict[str, Any]:
+    return {
+        "error": {
+            "message": message_of(error),
+            "type": "server_error" if status_of(error) >= 500 else "invalid_request_error",
+            "param": error.param if isinstance(error, InvalidValueError) else None,
+            "code": error.code if isinstance(error, InvalidValueError | HTTPError) else None,
+        }
+    }
+
+
+def error_response(error: Exception) -> JSONResponse:
+    status = status_of(error)
+    return JSONResponse(error_body(error), status, {"retry-after": "1"} if status == 503 else None)

@@ -1,0 +1,71 @@
+"""The model that a server holds, from before it is loaded until the server stops."""
+
+import logging
+import os
+import shlex
+import sys
+import threading
+from typing import NoReturn
+
+from configs.errors import TabstopError, UnavailableError
+from llms.api.responses import to_json
+from llms.base import LLM
+
+logger = logging.getLogger("tabstop")
+
+# The supervisor knows the address, and the worker prints it.
+ADDRESS_VARIABLE = "_TABSTOP_ADDRESS"
+
+
+class Host:
+    def __init__(self, llm: LLM | None = None) -> None:
+        self._llm = llm
+
+    @property
+    def ready(self) -> bool:
+        return self._llm is not None
+
+    @property
+    def llm(self) -> LLM:
+        if self._llm is None:
+            raise UnavailableError("The model is still loading.")
+        return self._llm
+
+    def start(self) -> None:
+        """Loads in the background, so that probes are answered meanwhile. A failure ends the process."""
+        logger.setLevel(logging.INFO)
+        threading.Thread(target=self._load, name="tabstop-load", daemon=True).start()
+
+    def stop(self) -> None:
+        if self._llm:
+            self._llm.close()
+
+    def _load(self) -> None:
+        try:
+            llm = LLM.from_pretrained()
+        except TabstopError as error:
+            _exit(str(error))
+        except BaseException:
+            logger.exception("The model failed to load.")
+            _exit("The model failed to load; the cause is above.")
+        llm.loaded.engine.on_death = lambda _: _exit("The engine has stopped; the cause is above.", delay=1)
+        self._llm = llm
+        print(_welcome(llm), flush=True)
+
+
+def _exit(message: str, delay: float = 0) -> NoReturn:
+    print(f"Error: {message}", file=sys.stderr, flush=True)
+    sys.stdout.flush()
+    threading.Event().wait(delay)  # so that open requests are sent their errors
+    os._exit(1)
+
+
+def _welcome(llm: LLM) -> str:
+    address, backend = os.environ.get(ADDRESS_VARIABLE, "http://127.0.0.1:3000"), llm.backend
+    example = shlex.quote(to_json({"prompt": "def fibonacci(n):", "max_tokens": 48, "temperature": 0}))
+    return (
+        f"\ntabstop is ready at {address}\n"
+        f"  model    {llm.name} ({llm.config.name}, {backend.context_length} tokens of context)\n"
+        f"  backend  {backend.name}, {backend.precision}, {backend.device}, {backend.threads} threads\n"
+        f"  try      curl {address}/v1/completions -d {example}\n"
+    )

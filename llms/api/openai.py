@@ -1,0 +1,109 @@
+"""What OpenAI's completions and chat have in common: the reply's envelope, usage, and the list of models."""
+
+import secrets
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import attrs
+from starlette.responses import Response
+
+from configs.errors import InvalidValueError
+from configs.strict import field
+from llms.api.call import Call, Endpoint
+from llms.api.generation import Generation
+from llms.api.responses import JSONResponse
+from llms.engine.task import Event
+
+Json = dict[str, Any]
+
+
+@attrs.frozen(kw_only=True)
+class StreamOptions:
+    include_usage: bool = field(False, "Send one more chunk, with the usage.")
+
+
+@attrs.frozen(kw_only=True)
+class OpenAIBody:
+    stream: bool = field(False, "Send the reply as server-sent events.")
+    stream_options: StreamOptions = field(StreamOptions(), "As OpenAI's.")
+
+
+@attrs.frozen
+class Protocol:
+    id_prefix: str
+    whole: str
+    chunk: str
+    """The names of the two kinds of object."""
+
+
+async def reply(
+    generation: Generation,
+    protocol: Protocol,
+    choice: Callable[[Event], Json],
+    deltas: Callable[[Event], Iterable[Json]],
+) -> Response:
+    """`choice` writes a whole choice, and `deltas` the streamed parts for one event."""
+    body: OpenAIBody = generation.call.body
+    llm, options = generation.call.llm, generation.requests[0].options
+    head = {
+        "id": protocol.id_prefix + secrets.token_hex(12),
+        "object": protocol.chunk if body.stream else protocol.whole,
+        "created": generation.created,
+        "model": llm.name,
+        "system_fingerprint": llm.fingerprint,
+        "seed": generation.usage.seed,
+    }
+    if not body.stream:
+        choices = [choice(event) for event in await generation.collect()]
+        return JSONResponse(head | {"choices": choices, "usage": _usage(generation)})
+    if (options.best_of or 0) > options.n:
+        raise InvalidValueError("best_of cannot be combined with stream.", "best_of")
+    counted = body.stream_options.include_usage
+    return await generation.respond(
+        lambda event: (head | {"choices": [delta]} | ({"usage": None} if counted else {}) for delta in deltas(event)),
+        lambda: [head | {"choices": [], "usage": _usage(generation)}, "[DONE]"] if counted else ["[DONE]"],
+    )
+
+
+def token_ids(generation: Generation, event: Event, first: bool) -> Json:
+    """The fields that `return_token_ids` adds to a choice. The prompt's come once."""
+    task = generation.stream_of(event.index).task
+    if not task.options.return_token_ids:
+        return {}
+    given = {"prompt_token_ids": task.prompt} | ({"encoder_token_ids": task.encoder_ids} if task.encoder_ids else {})
+    return {"token_ids": [token.id for token in event.tokens]} | (given if first else {})
+
+
+def _usage(generation: Generation) -> Json:
+    usage = generation.usage
+    return {
+        "prompt_tokens": usage.prompt_tokens,
+        "completion_tokens": usage.completion_tokens,
+        "total_tokens": usage.prompt_tokens + usage.completion_tokens,
+        "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
+    }
+
+
+def _model(call: Call[None]) -> Json:
+    llm = call.llm
+    return {
+        "id": llm.name,
+        "object": "model",
+        "created": int(llm.loaded.stored.creation_time.timestamp()),
+        "owned_by": "tabstop",
+        "max_model_len": llm.backend.context_length,
+        "fill_in_the_middle": llm.loaded.layout.fills_in_the_middle,
+    }
+
+
+async def list_models(call: Call[None]) -> Response:
+    """The one model that is served."""
+    return JSONResponse({"object": "list", "data": [_model(call)]})
+
+
+async def get_model(call: Call[None]) -> Response:
+    """The same model, under any name."""
+    return JSONResponse(_model(call))
+
+
+ENDPOINTS = (Endpoint("/v1/models", list_models), Endpoint("/v1/models/{name:path}", get_model))

@@ -1,0 +1,44 @@
+"""What happens in BentoML's supervisor, before the port opens."""
+
+import ipaddress
+import os
+import socket
+import sys
+
+import click
+
+from configs.errors import TabstopError
+from configs.generation import GenerationOptions
+from llms.api.host import ADDRESS_VARIABLE
+from llms.base import LLM
+
+
+def prepare_to_serve() -> None:
+    """Checks the port and the settings, and imports the model. A mistake ends the command with one sentence."""
+    # Without this, a worker that cannot load its model is restarted for ever.
+    os.environ["BENTOML_CONTAINERIZED"] = "true"
+    try:
+        if context := click.get_current_context(silent=True):
+            host, port = context.params.get("host") or "0.0.0.0", context.params.get("port") or 3000
+            os.environ[ADDRESS_VARIABLE] = _claimable_address(host, port)
+        GenerationOptions.resolve({}, {})
+        llm = LLM.for_model()
+        llm.import_model()
+    except TabstopError as error:
+        sys.exit(f"Error: {error}")
+    os.environ["TABSTOP_MODEL"] = llm.model_id  # so that the worker does not try the default model again
+
+
+def _claimable_address(host: str, port: int) -> str:
+    try:
+        ip = ipaddress.ip_address(host)
+        socket.create_server((host, port), family=socket.AF_INET6 if ip.version == 6 else socket.AF_INET).close()
+    except ValueError:
+        raise TabstopError(f"The host must be an IP address such as 127.0.0.1, not {host!r}.") from None
+    except OSError as error:
+        reason = os.strerror(error.errno) if error.errno else error
+        raise TabstopError(
+            f"Cannot listen on {host} port {port} ({reason}); choose another with --host or --port."
+        ) from None
+    shown = "127.0.0.1" if ip.is_unspecified else f"[{host}]" if ip.version == 6 else host
+    return f"http://{shown}:{port}"

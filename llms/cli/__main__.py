@@ -1,0 +1,3 @@
+from llms.cli.main import main
+
+main(prog_name="tabstop")
