@@ -1,0 +1,1 @@
+"""Speed and memory, measured against llama.cpp and transformers. `make bench` runs them."""

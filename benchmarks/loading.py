@@ -1,0 +1,45 @@
+"""What a start costs: memory at its peak, and time until ready."""
+
+import contextlib
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+
+import psutil
+
+from benchmarks import models, servers
+
+_LOAD = """
+import sys
+from llms import LLM
+from llms.backends.native.kernels.compiler import compiled_count
+with LLM.from_pretrained(sys.argv[1], precision=sys.argv[2]) as llm:
+    llm.generate("def f():", max_tokens=8)
+    print(llm.backend.weight_bytes, compiled_count())
+"""
+
+
+def _load(model: object, precision: str) -> tuple[int, int, int]:
+    """Peak anonymous memory, the packed size, and how many kernels were compiled."""
+    peak = 0
+    with subprocess.Popen([sys.executable, "-c", _LOAD, str(model), precision], stdout=subprocess.PIPE) as child:
+        while child.poll() is None:
+            with contextlib.suppress(psutil.NoSuchProcess, OSError):
+                peak = max(peak, servers.memory_status(psutil.Process(child.pid), "RssAnon"))
+            time.sleep(0.005)
+        packed, compiled = map(int, child.communicate()[0].split())
+    return peak, packed, compiled
+
+
+def report() -> Iterator[str]:
+    peak, packed, _ = _load(models.random_model("gptj-1b"), "int8")
+    yield (
+        f"Loading a float32 GPT-J of 1.0B parameters at int8 peaks at {peak / 1e9:.2f} GB of anonymous "
+        f"memory; its packed weights are {packed / 1e9:.2f} GB."
+    )
+    _load(models.SMOLLM2, "float16")
+    compiled = _load(models.SMOLLM2, "float16")[2]
+    with servers.tabstop(models.SMOLLM2) as server:
+        seconds = server.startup_seconds
+    yield f"A second start with SmolLM2 compiles {compiled} kernels, and is ready in {seconds:.1f} s."
