@@ -1,0 +1,57 @@
+import functools
+import os
+import shutil
+import tempfile
+
+import hypothesis
+import pytest
+
+# Before BentoML is imported: it reads its home once.
+HOME = tempfile.mkdtemp(prefix="tabstop-tests-")
+os.environ.update(BENTOML_HOME=HOME, BENTOML_DO_NOT_TRACK="true")
+for name in [name for name in os.environ if name.startswith("TABSTOP_")]:
+    del os.environ[name]
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
+hypothesis.settings.load_profile("seeded")
+
+GPT2 = "openai-community/gpt2"
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def pytest_unconfigure():
+    shutil.rmtree(HOME, ignore_errors=True)
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """The folder of a tiny random checkpoint, by its name in `support.checkpoints`."""
+    from tests.support import checkpoints
+
+    return functools.cache(lambda name: checkpoints.build(name, tmp_path_factory.mktemp("tiny") / name))
+
+
+@pytest.fixture(scope="session")
+def gpt2():
+    from llms import LLM
+
+    with LLM.from_pretrained(GPT2) as llm:
+        yield llm
+
+
+@pytest.fixture(scope="session")
+def api(gpt2):
+    """The routes on GPT-2, in this process."""
+    from tests.support.http import serving
+
+    with serving(gpt2) as client:
+        yield client
+
+
+@pytest.fixture(scope="session")
+def server():
+    """A real server process with GPT-2."""
+    from benchmarks import servers
+
+    with servers.tabstop(GPT2) as running:
+        yield running

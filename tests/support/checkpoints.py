@@ -1,0 +1,79 @@
+"""Tiny random checkpoints, with sizes that no vector width divides."""
+
+import json
+import shutil
+
+import torch
+import transformers
+
+from tests.support import vocabularies as v
+
+GPT = {"n_embd": 45, "n_head": 3, "n_layer": 2, "n_inner": 70, "n_positions": 150}
+LLAMA = {
+    "hidden_size": 60,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "num_hidden_layers": 2,
+    "intermediate_size": 75,
+    "max_position_embeddings": 150,
+}
+LINEAR_ROPE = {"rope_type": "linear", "factor": 4.0, "rope_theta": 1e5}
+
+# name: the family that should be chosen, the model type, its settings, and its tokenizer
+NATIVE = {
+    "gpt2": ("GPT2", "gpt2", GPT, v.byte_level),
+    "codeparrot": ("GPT2", "gpt2", GPT | {"scale_attn_by_inverse_layer_idx": True}, v.byte_level),
+    "gpt2-unscaled": ("GPT2", "gpt2", GPT | {"scale_attn_weights": False, "activation_function": "relu"}, v.byte_level),
+    "starcoder": ("StarCoder", "gpt_bigcode", GPT | {"activation_function": "gelu"}, lambda: v.byte_level(v.STARCODER)),
+    "santacoder": ("StarCoder", "gpt_bigcode", GPT | {"multi_query": False}, lambda: v.byte_level(v.SANTACODER)),
+    "gptj": ("GPTJ", "gptj", GPT | {"rotary_dim": 6}, v.byte_level),
+    "llama": ("Llama", "llama", LLAMA | {"head_dim": 42, "rope_parameters": LINEAR_ROPE}, v.sentencepiece),
+    "llama-biased": ("Llama", "llama", LLAMA | {"attention_bias": True, "mlp_bias": True}, v.byte_level),
+    "qwen2": ("Qwen2", "qwen2", LLAMA | {"tie_word_embeddings": True}, lambda: v.byte_level(unflagged=v.QWEN)),
+}
+RECIPES = NATIVE
+
+
+def build(name, folder, tokenizer=None, **changes):
+    _, model_type, settings, make_tokenizer = RECIPES[name]
+    tokenizer = tokenizer or make_tokenizer()
+    start, end = ("<s>", "</s>") if tokenizer.token_to_id("</s>") is not None else ("<|endoftext|>",) * 2
+    ids = {
+        "bos_token_id": tokenizer.token_to_id(start),
+        "eos_token_id": tokenizer.token_to_id(end),
+        "pad_token_id": None,
+    }
+    # Three spare rows, as real models have.
+    settings = {"vocab_size": tokenizer.get_vocab_size() + 3, **ids, **settings, **changes}
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(model_type, **settings)
+    model = _auto_class(config).from_config(config)
+    with torch.no_grad():
+        for parameter in model.parameters():  # or biases would be zero and norms one, and mixing them up would not show
+            parameter.add_(torch.randn_like(parameter) * 0.15)
+    model.save_pretrained(folder)
+    tokenizer.save(str(folder / "tokenizer.json"))
+    (folder / "tokenizer_config.json").write_text(json.dumps({"bos_token": start, "eos_token": end}))
+    return folder
+
+
+def with_real_tokenizer(name, tokenizer_name, folder, **changes):
+    source = v.outside_data(f"tokenizers/{tokenizer_name}")
+    build(name, folder, v.Tokenizer.from_file(str(source / "tokenizer.json")), **changes)
+    shutil.copyfile(source / "tokenizer_config.json", folder / "tokenizer_config.json")
+    return folder
+
+
+def reference(source):
+    """transformers in float32: the oracle."""
+    config = transformers.AutoConfig.from_pretrained(source)
+    return _auto_class(config).from_pretrained(source, dtype=torch.float32).eval().requires_grad_(False)
+
+
+def edit_config(folder, **changes):
+    path = folder / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def _auto_class(config):
+    return transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM

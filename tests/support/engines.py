@@ -1,0 +1,126 @@
+"""A backend with no model, and ways to drive any backend by hand."""
+
+import contextlib
+import random
+
+import torch
+
+from configs.generation import GenerationOptions
+from configs.request import Request
+from llms.backends.base import Backend, Output, Span
+from llms.engine.loop import Engine
+from llms.engine.planning import Planner, Prompt
+from llms.engine.stream import Stream
+from llms.engine.task import join_events
+from llms.text.filters import StopStrings
+from tests.support import vocabularies
+
+END = 0
+
+
+def random_logits(context):
+    generator = torch.Generator().manual_seed(random.Random(str(context)).getrandbits(32))
+    return torch.randn(vocabularies.plain().size, generator=generator) * 2
+
+
+def reciting(ids, after=1):
+    """A script that writes `ids` after a prompt of `after` tokens, and then the end token."""
+
+    def script(context):
+        logits, written = torch.zeros(vocabularies.plain().size), len(context) - after
+        logits[ids[written] if 0 <= written < len(ids) else END] = 50
+        return logits
+
+    return script
+
+
+class ScriptedBackend(Backend):
+    """Stores tokens where a model would store keys, and reads its context back from there alone."""
+
+    name, precision = "scripted", "float32"
+
+    def __init__(self, script=random_logits, pages=64, page_size=4, step_tokens=16):
+        self.script, self.step_tokens, self.cheap_tokens = script, step_tokens, step_tokens
+        self.page_count, self.page_size = pages, page_size
+        self.context_length = pages * page_size or 256
+        self.slots, self.states, self.steps = {}, {}, []
+        self.before_step = lambda: None
+
+    def step(self, spans):
+        self.before_step()
+        self.steps.append(spans)
+        assert sum(len(span.tokens) for span in spans) <= self.step_tokens
+        contexts = [self._write(span) for span in spans]
+        wanted = [
+            context[:length]
+            for span, context in zip(spans, contexts, strict=True)
+            for length in range(len(context) - span.wanted + 1, len(context) + 1)
+        ]
+        logits = torch.stack([self.script(context) for context in wanted]) if wanted else torch.empty(0, 0)
+        return Output(logits, logits[:, :8])
+
+    def _write(self, span):
+        if not self.page_count:
+            state = self.states.setdefault(span.sequence, [])
+            assert len(state) == span.position
+            state += span.tokens
+            return list(state)
+        places = [
+            (span.pages[at // self.page_size], at % self.page_size) for at in range(span.position + len(span.tokens))
+        ]
+        self.slots.update(zip(places[span.position :], span.tokens, strict=True))
+        return [self.slots[place] for place in places]
+
+    def copy_page(self, source, target):
+        self.slots.update({(target, slot): self.slots.get((source, slot)) for slot in range(self.page_size)})
+
+    def fork(self, parent, child):
+        if not self.page_count:
+            self.states[child] = list(self.states[parent])
+
+    def release(self, sequence):
+        self.states.pop(sequence, None)
+
+
+class Driver:
+    """Submits token ids to an engine, without an `LLM`."""
+
+    def __init__(self, backend, tokenizer=None):
+        tokenizer = tokenizer or vocabularies.plain()
+        self.backend, self.engine = backend, Engine(backend, tokenizer)
+        self._planner = Planner(tokenizer=tokenizer, end_ids=frozenset([END]), context_length=backend.context_length)
+
+    def stream(self, ids, processors=(), **options):
+        request = Request(tuple(ids), GenerationOptions.resolve({}, options), logits_processors=tuple(processors))
+        stops = request.options.stop
+        return Stream(
+            self.engine, self._planner.plan(request, Prompt(ids=ids), lambda: [StopStrings(stops)] if stops else [])
+        )
+
+    def run(self, ids, **options):
+        return join_events(list(self.stream(ids, **options)))
+
+
+@contextlib.contextmanager
+def scripted(*arguments, **settings):
+    driver = Driver(ScriptedBackend(*arguments, **settings))
+    try:
+        yield driver
+    finally:
+        driver.engine.close()
+
+
+def ids_of(choice):
+    return [token.id for token in choice.tokens]
+
+
+def all_logits(backend, ids, chunk=50, encoder_ids=None):
+    """Bypasses the engine and overwrites its pages, so give it a model of its own."""
+    pages, rows = list(range(min(backend.page_count, len(ids)))), []
+    with torch.inference_mode():
+        for start in range(0, len(ids), chunk):
+            tokens = ids[start : start + chunk]
+            span = Span(-1, tokens, start, pages, len(tokens), encoder_ids=encoder_ids)
+            rows.append(backend.step([span]).logits.cpu().clone())
+    backend.release(-1)
+    return torch.cat(rows)

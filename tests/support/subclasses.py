@@ -1,0 +1,40 @@
+import shutil
+from pathlib import Path
+
+import bentoml
+
+from llms import GPT2, Qwen2, TextFilter
+
+
+class Shouting(TextFilter):
+    def feed(self, text):
+        return text.upper()
+
+
+class Hooked(Qwen2):
+    def import_model(self, **overrides):
+        original = super().import_model(**overrides)
+        with bentoml.models.create("hooked-model") as copy:
+            shutil.copytree(original.path, copy.path, dirs_exist_ok=True)
+            Path(copy.path, "model.yaml").unlink()
+        return bentoml.models.get(copy.tag)
+
+    def preprocess(self, prompt, options):
+        return "# hooked\n" + prompt
+
+    def postprocess(self, options):
+        return Shouting()
+
+    def logits_processors(self, options):
+        (z,) = self.tokenizer.encode("z")
+
+        def only_z(input_ids, scores):
+            scores[:, z] += 1000
+            return scores
+
+        return [only_z]
+
+
+class OwnGenerate(GPT2):
+    def generate(self, prompt, **options):
+        return [f"<{text}>" for text in super().generate(prompt, **options)]

@@ -1,0 +1,86 @@
+"""What every family must do, checked against transformers."""
+
+import argparse
+from pathlib import Path
+
+import pytest
+import torch
+
+import llms
+from benchmarks import models
+from configs.errors import ModelError
+from llms import LLM
+from tests.conftest import GPT2, SMOLLM2
+from tests.support import checkpoints
+from tests.support.engines import all_logits
+
+IDS = torch.randint(1, 300, (131,), generator=torch.Generator().manual_seed(0)).tolist()
+
+
+@pytest.mark.parametrize("name", checkpoints.RECIPES)
+def test_family_is_recognised_and_matches_transformers(tiny, name):
+    reference = checkpoints.reference(tiny(name))
+    with LLM.from_pretrained(tiny(name), precision="float32") as llm:
+        assert type(llm) is getattr(llms, checkpoints.RECIPES[name][0])
+        events = llm.stream(IDS[:9], max_tokens=12, temperature=0, ignore_eos=True, logprobs=0)
+        tokens = [token for event in events for token in event.tokens]
+        logits, real = all_logits(llm.backend, IDS), llm.tokenizer.size
+    torch.testing.assert_close(logits, reference(torch.tensor([IDS])).logits[0], atol=1e-4, rtol=0)
+
+    written = [token.id for token in tokens]
+    expected = reference(torch.tensor([IDS[:9] + written])).logits[0, 8:-1, :real].log_softmax(-1)
+    assert written == expected.argmax(-1).tolist()
+    assert [token.logprob for token in tokens] == pytest.approx(expected.amax(-1).tolist(), abs=1e-4)
+
+
+@pytest.mark.parametrize(("precision", "tolerance"), [("float16", 0.002), ("int8", 0.04)])
+@pytest.mark.parametrize("name", ["starcoder", "gptj", "llama"])
+def test_narrow_precisions_stay_close_and_ignore_chunks_and_threads(tiny, name, precision, tolerance):
+    expected = checkpoints.reference(tiny(name))(torch.tensor([IDS])).logits[0]
+    results = []
+    for threads, chunk in ((1, 96), (3, 1), (2, 7)):
+        with LLM.from_pretrained(tiny(name), precision=precision, threads=threads) as llm:
+            results.append(all_logits(llm.backend, IDS, chunk))
+    assert 0 < (results[0] - expected).norm() / expected.norm() < tolerance
+    assert torch.equal(results[0], results[1])
+    assert torch.equal(results[0], results[2])
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        GPT2,
+        SMOLLM2,
+        pytest.param("starcoder", marks=pytest.mark.full),
+        pytest.param("qwen-coder", marks=pytest.mark.full),
+    ],
+)
+def test_quality_gate(source):
+    source = source if "/" in source else models.standin(source)
+    exact = None
+    for precision, most_divergence, least_agreement in (("float16", 1e-5, 0.995), ("int8", 3e-3, 0.97)):
+        with LLM.from_pretrained(source, precision=precision) as llm:
+            ids = llm.tokenizer.encode(Path(argparse.__file__).read_text()[9000:14000])[:700]
+            ours = all_logits(llm.backend, ids).double().log_softmax(-1)
+        if exact is None:
+            exact = checkpoints.reference(source)(torch.tensor([ids])).logits[0].double().log_softmax(-1)
+        divergence = float((exact.exp() * (exact - ours)).sum(-1).mean())
+        agreement = float((exact.argmax(-1) == ours.argmax(-1)).float().mean())
+        print(f"{source} at {precision}: mean KL {divergence:.1e}, same top token {agreement:.1%}")
+        assert len(ids) == 700
+        assert divergence <= most_divergence
+        assert agreement >= least_agreement
+
+
+def test_older_configs_spell_rotary_settings_differently(tiny, tmp_path):
+    folder = checkpoints.build("llama", tmp_path / "old")
+    checkpoints.edit_config(
+        folder, rope_parameters=None, rope_theta=1e5, rope_scaling={"type": "linear", "factor": 4.0}
+    )
+    with LLM.from_pretrained(folder) as old, LLM.from_pretrained(tiny("llama")) as new:
+        assert torch.equal(all_logits(old.backend, IDS), all_logits(new.backend, IDS))
+
+
+def test_a_family_refuses_another_familys_checkpoint(tiny):
+    with pytest.raises(ModelError, match="GPTJ cannot run a model of the type 'llama'"):
+        llms.GPTJ.from_pretrained(tiny("llama"))

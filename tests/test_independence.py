@@ -1,0 +1,63 @@
+"""A reply depends on its request alone, whatever else the engine is doing."""
+
+import itertools
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from llms import LLM
+from tests.support import traffic
+from tests.support.engines import Driver, scripted
+
+SALTS = map(str, itertools.count())
+
+
+def outcome(choices):
+    return [(choice.text, choice.tokens, choice.finish_reason) for choice in choices]
+
+
+@pytest.mark.parametrize("pages", [0, 27, 200], ids=["not paged", "small pool", "large pool"])
+@settings(max_examples=30)
+@given(visits=st.lists(traffic.visits(), min_size=2, max_size=7), step_tokens=st.sampled_from([2, 7, 32]))
+def test_on_a_scripted_backend(pages, visits, step_tokens):
+    with scripted(pages=pages, step_tokens=step_tokens) as crowded, scripted(pages=0) as quiet:
+        results = traffic.play(crowded, visits)
+        traffic.assert_nothing_is_held(crowded.engine.scheduler)
+        assert not crowded.backend.states
+        for visit, choices in zip(visits, results, strict=True):
+            assert choices is None or outcome(choices) == outcome(quiet.run(visit["ids"], **visit["options"]))
+
+
+@pytest.fixture(scope="module", params=[("qwen2", "float16"), ("starcoder", "int8"), ("gptj", "float32")], ids=str)
+def native_pair(request, tiny):
+    name, precision = request.param
+    with (
+        LLM.from_pretrained(tiny(name), precision=precision, threads=3) as crowded,
+        LLM.from_pretrained(tiny(name), precision=precision, threads=1) as quiet,
+    ):
+        crowded.backend.page_count = 128 // crowded.backend.page_size  # barely more than the longest request needs
+        drivers = Driver(crowded.backend, crowded.tokenizer), Driver(quiet.backend, quiet.tokenizer)
+        yield drivers
+        for driver in drivers:
+            driver.engine.close()
+
+
+@settings(max_examples=40)
+@given(visits=st.lists(traffic.visits(), min_size=2, max_size=7), step_tokens=st.sampled_from([5, 33, 96]))
+def test_bit_for_bit_on_the_native_backend(native_pair, visits, step_tokens):
+    crowded, quiet = native_pair
+    backend, cache = crowded.backend, crowded.engine.scheduler.cache
+    backend.step_tokens, take = step_tokens, type(cache)._take
+
+    def take_a_page_of_nans():
+        page = take(cache)
+        backend.cache[:, page.number] = np.nan
+        return page
+
+    cache._take = take_a_page_of_nans
+    results = traffic.play(crowded, visits)
+    traffic.assert_nothing_is_held(crowded.engine.scheduler)
+    for visit, choices in zip(visits, results, strict=True):
+        assert choices is None or outcome(choices) == outcome(traffic.alone(quiet, visit, next(SALTS)))

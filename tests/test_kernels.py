@@ -1,0 +1,154 @@
+import os
+import platform
+import subprocess
+import sys
+import threading
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from benchmarks.models import PROJECT
+from llms import LLM
+from llms.backends import resources
+from llms.backends.decoder import Linear
+from llms.backends.native.kernels import linear
+from llms.backends.native.kernels.functions import Activation
+from llms.backends.native.memory import Activations, Arena, padded
+from llms.backends.native.packing import pack
+from llms.backends.native.pool import Pool
+from llms.backends.native.stages import StageWriter
+from llms.engine import rows
+
+ACTIVATIONS = {
+    Activation.NONE: lambda x: x,
+    Activation.RELU: torch.relu,
+    Activation.SILU: torch.nn.functional.silu,
+    Activation.GELU: torch.nn.functional.gelu,
+    Activation.GELU_TANH: lambda x: torch.nn.functional.gelu(x, approximate="tanh"),
+}
+
+
+def run_linear(x, layer, precision, activation=Activation.NONE, threads=2):
+    arena = Arena()
+    source, target = Activations(arena, len(x), x.shape[1]), Activations(arena, len(x), len(layer.weight))
+    writer = StageWriter(arena, threads, len(x), x.shape[1])
+    writer.linear(pack(arena, [layer], precision), source, target, activation)
+    source.write(x.numpy())
+    pool = Pool(threads, linear.scratch_bytes(padded(x.shape[1])))
+    pool.run(writer.finish(), len(x))
+    pool.close()
+    return torch.from_numpy(target.read(len(x)))[:, : len(layer.weight)]
+
+
+@given(st.integers(1, 210), st.integers(1, 130), st.integers(1, 130), st.sampled_from(["float32", "float16", "int8"]))
+def test_linear_layer_of_any_size_matches_torch_and_its_own_single_rows(count, inputs, outputs, precision):
+    torch.manual_seed(count)
+    x, layer = torch.randn(count, inputs), Linear(torch.randn(outputs, inputs) / inputs**0.5, torch.randn(outputs))
+    result = run_linear(x, layer, precision)
+    tolerance = {"float32": 1e-5, "float16": 3e-3, "int8": 4e-2}[precision]
+    torch.testing.assert_close(result, x @ layer.weight.T + layer.bias, atol=tolerance, rtol=tolerance)
+    assert torch.equal(run_linear(x[-1:], layer, precision, threads=1), result[-1:])
+
+
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+def test_activations_match_torch_far_into_both_tails(activation):
+    x = torch.cat([torch.linspace(-12, 12, 500), torch.tensor([-1e4, -100, -70, 0, 70, 100, 1e4])])[:, None]
+    result = run_linear(x, Linear(torch.ones(1, 1)), "float32", activation)
+    torch.testing.assert_close(result, ACTIVATIONS[activation](x.double()).float(), atol=2e-6, rtol=2e-6)
+
+
+@pytest.mark.parametrize("precision", ["float32", "float16", "int8"])
+@pytest.mark.parametrize("poison", [torch.nan, torch.inf])
+def test_a_value_that_is_not_finite_spoils_its_own_row_only(precision, poison):
+    x = torch.ones(3, 40)
+    x[1, 37] = poison
+    result = run_linear(x, Linear(torch.ones(5, 40)), precision, Activation.SILU)
+    assert result.isfinite().all(1).tolist() == [True, False, True]
+
+
+@given(st.integers(1, 700), st.integers(1, 40), st.booleans())
+def test_passes_over_logits_match_numpy(size, count, with_ties):
+    values = np.random.default_rng(size).normal(0, 8, size).astype(np.float32)
+    row = torch.from_numpy(values.round() if with_ties else values)
+    assert rows.best(row, count)[0].tolist() == np.argsort(-row.numpy(), kind="stable")[:count].tolist()
+    assert rows.log_sum_exp(row) == pytest.approx(float(row.double().logsumexp(0)), abs=1e-6)
+    assert rows.all_finite(row)
+    row[count % size] = torch.nan
+    assert not rows.all_finite(row)
+
+
+def test_two_models_run_at_once(tiny):
+    with LLM.from_pretrained(tiny("gpt2")) as first, LLM.from_pretrained(tiny("qwen2")) as second:
+
+        def replies(llm):
+            return [llm.generate("def", seed=seed, temperature=1, max_tokens=40) for seed in range(10)]
+
+        expected, found = [replies(first), replies(second)], {}
+        threads = [
+            threading.Thread(target=lambda llm=llm: found.update({llm: replies(llm)})) for llm in (first, second)
+        ]
+        for thread in threads:
+            thread.start()
+        for thread in threads:
+            thread.join()
+    assert [found[first], found[second]] == expected
+
+
+def test_a_second_start_compiles_nothing(tiny):
+    LLM.from_pretrained(tiny("gpt2")).close()
+    script = (
+        "import sys, llms; llms.LLM.from_pretrained(sys.argv[1]).generate('a', max_tokens=2, top_k=3, logprobs=1);"
+        "from llms.backends.native.kernels.compiler import compiled_count; print(compiled_count())"
+    )
+    assert subprocess.check_output([sys.executable, "-c", script, tiny("gpt2")], cwd=PROJECT).strip() == b"0"
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(("cpu", "features"), [("generic", ""), ("haswell", "+avx,+avx2,+fma,+f16c")])
+def test_kernels_are_right_on_plainer_processors(cpu, features):
+    if cpu != "generic" and platform.machine() != "x86_64":
+        pytest.skip("needs x86-64")
+    tests = ["tests/test_kernels.py", "tests/test_contract.py", "tests/test_independence.py"]
+    command = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "-xq",
+        "-m",
+        "not full",
+        "-k",
+        "not quality and not torch_backend",
+        *tests,
+    ]
+    result = subprocess.run(
+        command,
+        env=os.environ | {"NUMBA_CPU_NAME": cpu, "NUMBA_CPU_FEATURES": features},
+        cwd=PROJECT,
+        capture_output=True,
+    )
+    assert result.returncode == 0, result.stdout.decode()[-3000:]
+
+
+@pytest.mark.skipif(not hasattr(os, "sched_getaffinity"), reason="needs Linux")
+@pytest.mark.parametrize(
+    ("files", "expected"),
+    [
+        ({}, 6),
+        ({"devices/cpu_core/cpus": "0-3"}, 2),
+        ({"fs/cgroup/cpu.max": "350000 100000"}, 3),
+        ({"fs/cgroup/cpu.max": "max 100000"}, 6),
+        ({"fs/cgroup/cpu/cpu.cfs_quota_us": "50000", "fs/cgroup/cpu/cpu.cfs_period_us": "100000"}, 1),
+    ],
+)
+def test_default_threads_are_the_fast_physical_cores_within_quota(tmp_path, monkeypatch, files, expected):
+    siblings = ["0-1", "0-1", "2-3", "2-3", "4", "5", "6", "7"]
+    topology = {f"devices/system/cpu/cpu{cpu}/topology/thread_siblings_list": text for cpu, text in enumerate(siblings)}
+    for name, text in (topology | files).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    monkeypatch.setattr(resources, "_SYS", tmp_path)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(8)))
+    assert resources.default_threads() == expected
