@@ -68,9 +68,9 @@ def check(model: bentoml.Model) -> bentoml.Model:
 def save(tag: bentoml.Tag, labels: Mapping[str, str], write: Callable[[Path], None]) -> bentoml.Model:
     """Returns the model, after `write` has filled its folder if the store lacks it. It appears whole or not at all."""
     try:
-        if not _whole(tag):
+        if not whole(tag):
             with _staging() as folder:
-                if not _whole(tag):  # another process may have stored it while this one waited
+                if not whole(tag):  # another process may have stored it while this one waited
                     write(folder)
                     _describe(folder, tag, labels)
                     _publish(folder, tag)
@@ -83,9 +83,9 @@ def _root() -> Path:
     return Path(BentoMLContainer.model_store.get()._path)
 
 
-def _whole(tag: bentoml.Tag) -> bool:
+def whole(tag: bentoml.Tag) -> bentoml.Model | None:
     model = get(tag)
-    return model is not None and damage(model) is None
+    return model if model and not damage(model) else None
 
 
 @contextlib.contextmanager

@@ -12,6 +12,7 @@ import safetensors
 
 from configs.errors import ModelError
 from llms.backends.decoder import Linear, Norm
+from llms.text.tokenizer import added_tokens
 
 if TYPE_CHECKING:
     import torch
@@ -67,15 +68,20 @@ class Description:
             config["chat_template"] = template.read_text(encoding="utf-8")
         return config
 
+    @property
+    def decoder_config(self) -> dict[str, Any]:
+        """The part of a config in several parts that describes what writes the text."""
+        return dict(self.config.get("decoder") or self.config.get("text_config") or self.config)
+
     def token_ids(self, key: str) -> set[int]:
         """What the config and the generation config give for a key such as `eos_token_id`."""
-        values = (config.get(key) for config in (self.config, self.json("generation_config.json")))
+        values = (config.get(key) for config in (self.config, self.decoder_config, self.json("generation_config.json")))
         return {
             each for value in values for each in (value if isinstance(value, list) else [value]) if each is not None
         }
 
     def has_token(self, spelling: str) -> bool:
-        return any(token["content"] == spelling for token in self.tokenizer_spec.get("added_tokens") or ())
+        return any(token["content"] == spelling for token in added_tokens(self.tokenizer_spec, [spelling]))
 
 
 class Checkpoint(Description):

@@ -8,20 +8,33 @@ from pathlib import Path
 import bentoml
 
 from configs.errors import ModelError
-from llms.store import bento
-from llms.store.checkpoint import Checkpoint, Description
+from llms.store import bento, families
+from llms.store.checkpoint import Checkpoint, Description, read_json
+from llms.store.gguf_file import GGUFFile, is_gguf
+from llms.store.lora import MergedAdapter, base_name, is_adapter
 from llms.store.sources import Hub, Source, open_source
 from llms.store.tokenizer_files import TOKENIZER_FILES, copy_tokenizer
-from llms.store.weights import copy_weights, weight_files
+from llms.store.weights import copy_weights
+
+
+def is_local_model(name: str) -> bool:
+    """A model on disk wins over an alias or a stored model of the same name. Any other folder does not."""
+    return is_gguf(Path(name)) or any(Path(name, file).exists() for file in ("config.json", "adapter_config.json"))
 
 
 class Origin:
-    """A hub id, a folder or a store tag. A hub model that is already stored needs no network, unless `refresh`."""
+    """A hub id, a folder, a GGUF file or a store tag. A stored hub model needs no network, unless `refresh`."""
 
     def __init__(
-        self, name: str, revision: str | None = None, tokenizer: str | None = None, refresh: bool = False
+        self,
+        name: str,
+        revision: str | None = None,
+        tokenizer: str | None = None,
+        base_model: str | None = None,
+        refresh: bool = False,
     ) -> None:
-        self._name, self._revision, self._tokenizer_name, self._refresh = name, revision, tokenizer, refresh
+        self._name, self._revision, self._refresh = name, revision, refresh
+        self._tokenizer_name, self._base_name = tokenizer, base_model
 
     def describe(self) -> Description:
         if self._stored:
@@ -33,16 +46,49 @@ class Origin:
         if self._stored:
             return self._stored
         self._require_config()
-        source, version = self._source, self._source.version
-        labels = {"family": family, "source": source.name, "revision": version, "ref": self._revision or "main"}
+        source = self._source
+        labels = {
+            "family": family,
+            "source": source.name,
+            "revision": self._files.version,
+            "ref": self._revision or "main",
+        }
+        return bento.check(bento.save(self._tag, labels | self._choices, self._write))
+
+    @property
+    def _choices(self) -> dict[str, str]:
+        """Labels for what the user put together with the source."""
+        tokenizer = {"tokenizer": self._tokenizer.name} if self._tokenizer_name else {}
+        return tokenizer | ({"base_model": self._base_name} if self._base_name else {})
+
+    @functools.cached_property
+    def _tag(self) -> bentoml.Tag:
+        version = self._source.version
         if self._tokenizer_name:
-            labels["tokenizer"] = self._tokenizer.name
             version = hashlib.sha256(f"{version} {self._tokenizer.version}".encode()).hexdigest()
-        return bento.check(bento.save(bento.make_tag(source.title, version), labels, self._write))
+        return bento.make_tag(self._source.title, version)
+
+    @functools.cached_property
+    def _files(self) -> Source:
+        path = Path(self._name).expanduser()
+        return (
+            GGUFFile(path, needs_tokenizer=not self._tokenizer_name)
+            if is_gguf(path)
+            else open_source(self._name, self._revision)
+        )
 
     @functools.cached_property
     def _source(self) -> Source:
-        return open_source(self._name, self._revision)
+        if isinstance(self._files, GGUFFile) or not is_adapter(self._files):
+            return self._files
+        base = self._base_name or base_name(self._files)
+        try:
+            stored = Origin(families.hub_id(base) or base).store(family="base of a LoRA")
+        except ModelError as error:
+            raise ModelError(
+                f"{str(error).rstrip('.')}; that is the LoRA's base, which --base-model replaces."
+            ) from None
+        return MergedAdapter(self._files, Checkpoint(Path(stored.path)), str(stored.tag))
 
     @functools.cached_property
     def _tokenizer(self) -> Source:
@@ -50,13 +96,14 @@ class Origin:
 
     @functools.cached_property
     def _stored(self) -> bentoml.Model | None:
-        if not Path(self._name, "config.json").exists() and (tagged := bento.get(self._name)):
+        if not is_local_model(self._name) and (tagged := bento.get(self._name)):
             return bento.check(tagged)
         if ":" in self._name and not Path(self._name).exists():
             raise ModelError(f"The store has no model {self._name}; `tabstop models` lists what it has.")
-        if self._refresh or not isinstance(self._source, Hub):
-            return None
-        found = next((model for model in bento.stored_models() if self._is_import(model)), None)
+        if isinstance(self._files, Hub) and not self._refresh:
+            found = next((model for model in bento.stored_models() if self._is_import(model)), None)
+        else:
+            found = bento.whole(self._tag)
         return bento.check(found) if found else None
 
     def _is_import(self, model: bentoml.Model) -> bool:
@@ -64,7 +111,7 @@ class Origin:
         return (
             labels["source"].lower() == self._name.lower()
             and (self._revision or "main") in (labels["ref"], labels["revision"])
-            and labels.get("tokenizer") == (self._tokenizer.name if self._tokenizer_name else None)
+            and {key: labels[key] for key in ("tokenizer", "base_model") if key in labels} == self._choices
             and not bento.damage(model)
         )
 
@@ -73,8 +120,10 @@ class Origin:
             raise ModelError(f"{self._source.name} is not a model: it has no config.json.")
 
     def _write(self, folder: Path) -> None:
-        weight_files(self._source)  # the cheap checks come before the long download
-        for name in ("config.json", "generation_config.json"):
+        config = read_json(self._source.fetch("config.json"))
+        # A model's own code is stored with it, and runs only if `trust_remote_code` is set when it loads.
+        code = [name for name in self._source.files if name.endswith(".py") and "auto_map" in config]
+        for name in ("config.json", "generation_config.json", "quantize_config.json", *code):
             if path := self._source.find(name):
                 shutil.copyfile(path, folder / name)
         copy_tokenizer(self._tokenizer, folder)

@@ -4,8 +4,10 @@ import abc
 import contextlib
 import functools
 import hashlib
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from configs.errors import DownloadError, ModelError
 
@@ -33,6 +35,10 @@ class Source(abc.ABC):
 
     @abc.abstractmethod
     def fetch(self, name: str) -> Path: ...
+
+    def tensors(self) -> Iterator[tuple[str, Any]] | None:
+        """The weights, for a source that computes them and has no files of them to copy."""
+        return None
 
     def find(self, name: str) -> Path | None:
         return self.fetch(name) if name in self.files else None
@@ -142,12 +148,32 @@ class Hub(Source):
             ) from None
 
 
+class Converted(Source):
+    """A source whose small files are made on demand, in a temporary folder."""
+
+    @abc.abstractmethod
+    def write_files(self, folder: Path) -> None: ...
+
+    @functools.cached_property
+    def _folder(self) -> tempfile.TemporaryDirectory[str]:
+        folder = tempfile.TemporaryDirectory(prefix="tabstop-")
+        self.write_files(Path(folder.name))
+        return folder
+
+    @property
+    def files(self) -> list[str]:
+        return sorted(path.name for path in Path(self._folder.name).iterdir())
+
+    def fetch(self, name: str) -> Path:
+        return Path(self._folder.name, name)
+
+
 def open_source(name: str, revision: str | None = None) -> Source:
     path = Path(name).expanduser()
     if path.is_dir():
         return Folder(path)
     if path.is_file():
-        raise ModelError(f"{name} is a file; name the folder that holds config.json.")
+        raise ModelError(f"{name} is not a GGUF file; name the folder that holds config.json.")
     if name.startswith((".", "/", "~")):
         raise ModelError(f"There is no folder {name}.")
     return Hub(name, revision)

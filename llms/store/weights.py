@@ -37,6 +37,10 @@ def progress() -> rich.progress.Progress:
 
 def weight_files(source: Source) -> list[str]:
     entry = next((name for name in _WEIGHT_FILES if name in source.files), None)
+    # Quantisers name their one file as they like.
+    others = [name for name in source.files if name.endswith(".safetensors") and "optim" not in name]
+    if entry is None and len(others) == 1:
+        return others
     if entry is None:
         raise ModelError(
             f"{source.name} has no weights: it needs model.safetensors or pytorch_model.bin, or their shards."
@@ -50,6 +54,9 @@ def weight_files(source: Source) -> list[str]:
 
 
 def copy_weights(source: Source, folder: Path) -> None:
+    if tensors := source.tensors():
+        write_shards(tensors, folder, None)
+        return
     paths = [source.fetch(name) for name in weight_files(source)]
     if paths[0].suffix != ".safetensors":
         write_shards(read_tensors(paths), folder, sum(path.stat().st_size for path in paths))
@@ -57,12 +64,13 @@ def copy_weights(source: Source, folder: Path) -> None:
     weight_map = {name: path.name for path in paths for name in open_safetensors(path, "numpy").keys()}  # noqa: SIM118
     with progress() as bar:
         for path in paths:
+            target = folder / (path.name if len(paths) > 1 else "model.safetensors")
             with (
                 bar.open(path, "rb", description=f"Storing {path.name}") as reader,
-                (folder / path.name).open("wb") as writer,
+                target.open("wb") as writer,
             ):
                 shutil.copyfileobj(reader, writer, 8 << 20)
-    if paths[0].name != "model.safetensors":
+    if len(paths) > 1:
         _write_index(folder, weight_map)
 
 

@@ -1,5 +1,6 @@
 """Filters for outgoing text. Each reply gets its own, so they may keep state."""
 
+import re
 from collections.abc import Sequence
 
 
@@ -54,3 +55,25 @@ class StopStrings(Cutter):
     def _may_start(self, at: int) -> bool:
         rest = self.held[at:]
         return any(stop.startswith(rest) for stop in self._stops)
+
+
+class BlankLines(Cutter):
+    """Ends the reply at two empty lines in a row, however the tokens divide them."""
+
+    _END = re.compile(r"(\r?\n[ \t]*){2}\r?\n")
+    _POSSIBLE_START = re.compile(r"(\r?\n[ \t]*){0,2}\r?\Z")
+
+    def feed(self, text: str) -> str:
+        self.held += text
+        if end := self._END.search(self.held):
+            return self.end_at(end.start())
+        start = self._POSSIBLE_START.search(self.held)
+        return self.release(start.start() if start else len(self.held))
+
+
+class Replace(TextFilter):
+    def __init__(self, character: str, replacement: str) -> None:
+        self._character, self._replacement = character, replacement
+
+    def feed(self, text: str) -> str:
+        return text.replace(self._character, self._replacement)

@@ -34,7 +34,7 @@ class Tokenizer:
         marked = set(markers)
         added = [
             {**token, "special": token["special"] or token["content"] in marked}
-            for token in spec.get("added_tokens") or ()
+            for token in added_tokens(spec, marked)
             if (rows is None or token["id"] < rows)
             and not (filler_prefix and token["content"].startswith(filler_prefix))
         ]
@@ -138,6 +138,16 @@ class Tokenizer:
     def _continuing(self) -> tokenizers.Tokenizer:
         changed = {part: _without_implicit_space(self._spec.get(part)) for part in ("normalizer", "pre_tokenizer")}
         return _without_markers(self._spec | changed)
+
+
+def added_tokens(spec: Mapping[str, Any], markers: Iterable[str]) -> list[dict[str, Any]]:
+    """Those of tokenizer.json, and any of `markers` that only its vocabulary lists, as Code Llama's may."""
+    added, vocabulary = list(spec.get("added_tokens") or ()), spec.get("model", {}).get("vocab")
+    unlisted = set(markers) - {token["content"] for token in added} if isinstance(vocabulary, dict) else ()
+    flags = {"special": True, "normalized": False, "single_word": False, "lstrip": False, "rstrip": False}
+    return added + [
+        {"id": vocabulary[each], "content": each, **flags} for each in sorted(unlisted) if each in vocabulary
+    ]
 
 
 def _without_markers(spec: Mapping[str, Any]) -> tokenizers.Tokenizer:
