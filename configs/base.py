@@ -36,6 +36,8 @@ class ModelConfig:
     """Tokens spelt so only pad the vocabulary."""
     defaults: Mapping[str, Any] = {"temperature": 0.2, "top_p": 0.95}
     """Options for Python and the terminal. Routes follow their protocol instead."""
+    conventions: tuple[str, ...] = ()
+    """Options that are on everywhere, unless a request turns them off or is `raw`."""
 
     @property
     def special_tokens(self) -> tuple[str, ...]:

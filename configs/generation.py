@@ -83,6 +83,13 @@ class GenerationOptions:
     return_token_ids: bool = field(False, "Report the ids that the model was given and that it wrote.")
     cache_salt: str = field("", "Only requests with the same salt share cached prompts.", high=256)
 
+    # Conventions. Those that default to None are on or off as the family says.
+    raw: bool = field(False, "Turn off every convention that is not asked for by name.")
+    fill_in_the_middle: bool = field(True, "Show the model the `suffix`, if it has markers for that.")
+    stop_at_blank_line: bool | None = field(None, "End at two empty lines in a row. On for CodeT5+.")
+    convert_indentation: bool | None = field(None, "CodeT5+: four spaces go in as a tab, and come back as spaces.")
+    prime_decoder: bool | None = field(None, "Large CodeT5+: the decoder reads the prompt too, and continues it.")
+
     @classmethod
     def resolve(cls, defaults: Mapping[str, Any], given: Mapping[str, Any], ignore_unknown: bool = False) -> Self:
         """`given` comes first, then `TABSTOP_*` variables, then `defaults`."""

@@ -12,14 +12,24 @@ FALLBACK_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 @attrs.frozen(kw_only=True)
 class Settings:
-    model: str | None = field(None, "A hub id, a folder, a store tag or a family's alias.", path=True)
+    model: str | None = field(None, "A hub id, a folder, a GGUF file, a store tag or a family's alias.", path=True)
     revision: str | None = field(None, "The hub's branch, tag or commit.")
     tokenizer: str | None = field(None, "A hub id or a folder to take the tokenizer from.", path=True)
     family: str | None = field(None, "A family's name, or `module:Class`. By default the checkpoint decides.")
-    precision: Literal["float32", "float16", "int8"] | None = field(None, "The weights' type; float16 by default.")
+    base_model: str | None = field(None, "A LoRA's base model, in place of the one that it names.", path=True)
+    trust_remote_code: bool = field(False, "Run Python code that comes with the model.")
+    device: Literal["auto", "cpu", "cuda", "mps", "xpu", "npu"] = field(
+        "auto", "`auto` is CUDA if usable, else the CPU."
+    )
+    backend: Literal["auto", "native", "torch"] = field("auto", "`auto` is native wherever that is exact.")
+    precision: Literal["float32", "float16", "bfloat16", "int8"] | None = field(
+        None, "By default float16 on a CPU (int8 for a GGUF file), and bfloat16 on a GPU."
+    )
     threads: int | None = field(None, "CPU threads; by default, the physical performance cores.", 1, 1024)
     context_length: int | None = field(None, "The most tokens in a prompt and its reply, if below the model's.", 1)
-    cache_mb: float | None = field(None, "Memory for keys and values; by default 2048, or half of what is spare.", 0)
+    cache_mb: float | None = field(
+        None, "Memory for keys and values; by default up to 2048 on a CPU, and 70% of what a GPU has free.", 0
+    )
     max_time: float | None = field(None, "Seconds after which any reply ends.", 0)
 
     @classmethod

@@ -20,14 +20,14 @@ from configs.request import LogitsProcessor, Request, StoppingCriterion
 from configs.settings import DEFAULT_MODEL, FALLBACK_MODEL, Settings
 from llms.backends.base import Backend
 from llms.backends.decoder import Decoder, NotNativeError
-from llms.editor.layout import Layout
+from llms.editor.layout import EncoderLayout, Layout
 from llms.engine.planning import Planner
 from llms.engine.stream import Stream
 from llms.engine.task import join_events
 from llms.store import bento, families
 from llms.store.checkpoint import Checkpoint, Description
-from llms.store.importing import Origin
-from llms.text.filters import StopStrings, TextFilter
+from llms.store.importing import Origin, is_local_model
+from llms.text.filters import BlankLines, StopStrings, TextFilter
 from llms.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -54,14 +54,14 @@ class LLM:
     Constructing one loads nothing. `load`, `with` and the first request do that.
     """
 
-    config: ClassVar[ModelConfig] = ModelConfig()
+    config: ModelConfig = ModelConfig()
     is_fallback: ClassVar[bool] = False
     """Asked about a checkpoint only after every other family."""
 
     def __init__(self, model: str | Path | None = None, **settings: Any) -> None:
         self.settings = Settings.from_environment(model=model and str(model), **settings)
         name = self.settings.model or next(iter(self.config.models.values()), DEFAULT_MODEL)
-        self.model_id = name if Path(name, "config.json").exists() else families.hub_id(name) or name
+        self.model_id = name if is_local_model(name) else families.hub_id(name) or name
         self._loaded: Loaded | None = None
         self._loading = threading.Lock()
 
@@ -106,7 +106,7 @@ class LLM:
     @property
     def import_kwargs(self) -> dict[str, Any]:
         """What `import_model` passes to the store."""
-        return {"revision": self.settings.revision, "tokenizer": self.settings.tokenizer}
+        return {name: getattr(self.settings, name) for name in ("revision", "tokenizer", "base_model")}
 
     def import_model(self, **overrides: Any) -> bentoml.Model:
         """Saves the model and its tokenizer to the Bento store, unless they are there.
@@ -174,6 +174,7 @@ class LLM:
         checkpoint = Checkpoint(Path(stored.path))
         self._require_readable(checkpoint)
         try:
+            self.config = self.configure(checkpoint)
             tokenizer = self.create_tokenizer(checkpoint)
             end_ids = self._end_ids(checkpoint, tokenizer)
             layout = self.create_layout(checkpoint, tokenizer)
@@ -195,6 +196,10 @@ class LLM:
 
     # What a family describes
 
+    def configure(self, checkpoint: Checkpoint) -> ModelConfig:
+        """For a family whose defaults depend on the checkpoint."""
+        return self.config
+
     def read_decoder(self, checkpoint: Checkpoint) -> Decoder:
         """Maps the checkpoint onto the native decoder. Raises `NotNativeError` where that would be inexact."""
         raise NotNativeError("this architecture")
@@ -203,19 +208,30 @@ class LLM:
         return Tokenizer(
             checkpoint.tokenizer_spec,
             checkpoint.tokenizer_config,
-            rows=checkpoint.config.get("vocab_size"),
+            rows=checkpoint.decoder_config.get("vocab_size"),
             markers=self.config.special_tokens,
             filler_prefix=self.config.filler_prefix,
         )
 
     def create_layout(self, checkpoint: Checkpoint, tokenizer: Tokenizer) -> Layout:
         known = (tokenizer.bos_id, tokenizer.eos_id, *sorted(self._end_ids(checkpoint, tokenizer)), 0)
-        return Layout(tokenizer, self.config.markers, next(token for token in known if token is not None))
+        start = next(token for token in known if token is not None)
+        if checkpoint.config.get("is_encoder_decoder"):
+            return EncoderLayout(tokenizer, min(checkpoint.token_ids("decoder_start_token_id"), default=start))
+        return Layout(tokenizer, self.config.markers, start)
 
     def create_backend(self, checkpoint: Checkpoint) -> Backend:
-        from llms.backends.native.backend import NativeBackend
+        from llms.backends.choice import choose_backend
 
-        return NativeBackend(self.read_decoder(checkpoint), self.settings)
+        return choose_backend(checkpoint.path, checkpoint.config, lambda: self.read_decoder(checkpoint), self.settings)
+
+    def apply_conventions(self, request: Request) -> Request:
+        """Turns on the family's conventions, where the request leaves them open."""
+        options = request.options
+        turned_on: dict[str, Any] = {
+            name: not options.raw for name in self.config.conventions if getattr(options, name) is None
+        }
+        return attrs.evolve(request, options=attrs.evolve(options, **turned_on)) if turned_on else request
 
     # Hooks, which act on every route
 
@@ -258,7 +274,7 @@ class LLM:
         return self.submit(
             Request(
                 prompt=strict.read("prompt", prompt, str | tuple[int, ...]),
-                options=self.config.model_construct_env(**options),
+                options=self.load().config.model_construct_env(**options),
                 suffix=strict.read("suffix", suffix, str | None),
                 logits_processors=tuple(logits_processor or ()),
                 stopping_criteria=tuple(stopping_criteria or ()),
@@ -274,14 +290,19 @@ class LLM:
 
     def submit(self, request: Request) -> Stream:
         """Checks and tokenises a request. Every route and every method above comes through here."""
-        loaded, options = self.loaded, request.options
-        given = request
+        loaded = self.loaded
+        request = given = self.apply_conventions(request)
+        options = request.options
         if isinstance(request.prompt, str):
             given = attrs.evolve(request, prompt=self.preprocess(request.prompt, options))
 
         def filters() -> list[TextFilter]:
-            own = self.postprocess(options)
-            return [*([own] if own else []), *([StopStrings(options.stop)] if options.stop else [])]
+            chain = (
+                self.postprocess(options),
+                options.stop and StopStrings(options.stop),
+                options.stop_at_blank_line and BlankLines(),
+            )
+            return [each for each in chain if isinstance(each, TextFilter)]
 
         processors = (*self.logits_processors(options), *request.logits_processors)
         task = loaded.planner.plan(

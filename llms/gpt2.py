@@ -4,13 +4,13 @@ from typing import ClassVar
 
 from configs.base import ModelConfig
 from configs.gpt2 import GPT2Config
-from llms.backends.decoder import Decoder, DecoderShape, Layer, Linear, NotNativeError
+from llms.backends.decoder import Decoder, DecoderShape, Layer, Linear, NotNativeError, OwnCodeError
 from llms.base import LLM
 from llms.store.checkpoint import Checkpoint, Config
 
 
 class GPT2(LLM):
-    config: ClassVar[ModelConfig] = GPT2Config()
+    config: ModelConfig = GPT2Config()
     transposed: ClassVar[bool] = True
 
     def read_decoder(self, checkpoint: Checkpoint) -> Decoder:
@@ -62,7 +62,7 @@ class GPT2(LLM):
 
     def key_heads(self, config: Config) -> int:
         if config.get("multi_query") or config.get("attention_head_type") == "multiquery":
-            raise NotNativeError("SantaCoder's own code; use bigcode/gpt_bigcode-santacoder")
+            raise OwnCodeError("SantaCoder's first release", "or use bigcode/gpt_bigcode-santacoder")
         return int(config["n_head"])
 
     def split_attention(self, fused: Linear, shape: DecoderShape) -> list[Linear]:

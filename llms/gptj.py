@@ -1,7 +1,5 @@
 """GPT-J: attention and the MLP read one norm side by side, and only part of each head turns."""
 
-from typing import ClassVar
-
 from configs.base import ModelConfig
 from configs.gptj import GPTJConfig
 from llms.backends.decoder import Decoder, DecoderShape, Layer, Linear, Rotary
@@ -10,7 +8,7 @@ from llms.store.checkpoint import Checkpoint
 
 
 class GPTJ(LLM):
-    config: ClassVar[ModelConfig] = GPTJConfig()
+    config: ModelConfig = GPTJConfig()
 
     def read_decoder(self, checkpoint: Checkpoint) -> Decoder:
         config = checkpoint.config

@@ -10,7 +10,7 @@ from llms.store.checkpoint import Checkpoint, Config
 
 
 class Llama(LLM):
-    config: ClassVar[ModelConfig] = LlamaConfig()
+    config: ModelConfig = LlamaConfig()
     tied_by_default: ClassVar[bool] = False
 
     def read_decoder(self, checkpoint: Checkpoint) -> Decoder:

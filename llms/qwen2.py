@@ -1,7 +1,5 @@
 """Qwen2 and Qwen2.5-Coder: Llama, with biases on the query, key and value."""
 
-from typing import ClassVar
-
 from configs.base import ModelConfig
 from configs.qwen2 import Qwen2Config
 from llms.backends.decoder import DecoderShape, NotNativeError
@@ -10,7 +8,7 @@ from llms.store.checkpoint import Config
 
 
 class Qwen2(Llama):
-    config: ClassVar[ModelConfig] = Qwen2Config()
+    config: ModelConfig = Qwen2Config()
 
     def read_shape(self, config: Config) -> DecoderShape:
         if config.get("use_sliding_window"):

@@ -10,7 +10,7 @@ from llms.store.checkpoint import Config
 
 
 class StarCoder(GPT2):
-    config: ClassVar[ModelConfig] = StarCoderConfig()
+    config: ModelConfig = StarCoderConfig()
     transposed: ClassVar[bool] = False
 
     def key_heads(self, config: Config) -> int:

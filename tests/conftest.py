@@ -11,6 +11,7 @@ HOME = tempfile.mkdtemp(prefix="tabstop-tests-")
 os.environ.update(BENTOML_HOME=HOME, BENTOML_DO_NOT_TRACK="true")
 for name in [name for name in os.environ if name.startswith("TABSTOP_")]:
     del os.environ[name]
+os.environ["TABSTOP_DEVICE"] = "cpu"  # the GPU tests ask for theirs by name
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 hypothesis.settings.load_profile("seeded")

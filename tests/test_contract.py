@@ -17,11 +17,13 @@ from tests.support.engines import all_logits
 IDS = torch.randint(1, 300, (131,), generator=torch.Generator().manual_seed(0)).tolist()
 
 
-@pytest.mark.parametrize("name", checkpoints.RECIPES)
+@pytest.mark.parametrize("name", checkpoints.DECODERS)
 def test_family_is_recognised_and_matches_transformers(tiny, name):
     reference = checkpoints.reference(tiny(name))
     with LLM.from_pretrained(tiny(name), precision="float32") as llm:
         assert type(llm) is getattr(llms, checkpoints.RECIPES[name][0])
+        assert (llm.backend.name == "native") == (name in checkpoints.NATIVE)
+        assert bool(llm.backend.page_count) == (name not in checkpoints.UNPAGED)
         events = llm.stream(IDS[:9], max_tokens=12, temperature=0, ignore_eos=True, logprobs=0)
         tokens = [token for event in events for token in event.tokens]
         logits, real = all_logits(llm.backend, IDS), llm.tokenizer.size

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from llms import LLM
 from tests.support import traffic
-from tests.support.engines import Driver, scripted
+from tests.support.engines import Driver, ids_of, scripted
 
 SALTS = map(str, itertools.count())
 
@@ -61,3 +61,36 @@ def test_bit_for_bit_on_the_native_backend(native_pair, visits, step_tokens):
     traffic.assert_nothing_is_held(crowded.engine.scheduler)
     for visit, choices in zip(visits, results, strict=True):
         assert choices is None or outcome(choices) == outcome(traffic.alone(quiet, visit, next(SALTS)))
+
+
+@pytest.fixture(scope="module", params=["starcoder2", "mixtral", "mamba"])
+def torch_driver(request, tiny):
+    with LLM.from_pretrained(tiny(request.param), backend="torch", precision="float32") as llm:
+        llm.backend.page_count = min(8, llm.backend.page_count)
+        driver = Driver(llm.backend, llm.tokenizer)
+        yield driver
+        driver.engine.close()
+
+
+@settings(max_examples=8)
+@given(visits=st.lists(traffic.visits(), min_size=2, max_size=5))
+def test_within_rounding_on_the_torch_backend(torch_driver, visits):
+    backend, cache = torch_driver.backend, torch_driver.engine.scheduler.cache
+    backend.step_tokens = 33
+
+    def take_a_page_of_nans():
+        page = type(cache)._take(cache)
+        for layer in backend.pages.layers:
+            layer[:, page.number * cache.size : (page.number + 1) * cache.size] = np.nan
+        return page
+
+    if cache:
+        cache._take = take_a_page_of_nans
+    results = traffic.play(torch_driver, visits)
+    traffic.assert_nothing_is_held(torch_driver.engine.scheduler)
+    for visit, choices in zip(visits, results, strict=True):
+        for found, expected in zip(choices or (), traffic.alone(torch_driver, visit, next(SALTS)), strict=False):
+            assert ids_of(found) == ids_of(expected)
+            assert [each.logprob for each in found.tokens] == pytest.approx(
+                [each.logprob for each in expected.tokens], abs=1e-4
+            )

@@ -1,11 +1,12 @@
 import json
+import re
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from llms import LLM, TextFilter
-from llms.text.filters import StopStrings
+from llms.text.filters import BlankLines, StopStrings
 from llms.text.pipeline import TextPipeline
 from llms.text.tokenizer import Tokenizer
 from tests.support import checkpoints
@@ -74,7 +75,15 @@ def prompt_ids(llm, prompt, **options):
 
 
 @pytest.mark.parametrize(
-    ("name", "markers"), [("starcoder", v.STARCODER), ("santacoder", v.SANTACODER), ("qwen2", v.QWEN)]
+    ("name", "markers"),
+    [
+        ("starcoder", v.STARCODER),
+        ("santacoder", v.SANTACODER),
+        ("qwen2", v.QWEN),
+        ("starcoder2", v.STARCODER2),
+        ("deepseek", v.DEEPSEEK),
+        ("neox", v.STARCODER),
+    ],
 )
 def test_markers_are_placed_as_ids_and_a_typed_marker_stays_text(tiny, name, markers):
     original = v.Tokenizer.from_file(str(tiny(name) / "tokenizer.json"))
@@ -105,6 +114,8 @@ def test_a_model_without_markers_gets_the_prefix_alone(gpt2):
     ("name", "tokenizer", "markers", "ends"),
     [
         ("starcoder", "starcoder", (1, 3, 2), range(5)),
+        ("starcoder2", "starcoder2", (1, 3, 2), range(7)),
+        ("deepseek", "deepseek-coder", (32016, 32015, 32017), [*range(32014, 32018), 32021]),
         ("qwen2", "qwen2.5-coder", (151659, 151661, 151660), [151643, 151645, *range(151659, 151665)]),
     ],
 )
@@ -113,7 +124,10 @@ def test_real_tokenizers_give_the_published_ids(tmp_path, name, tokenizer, marke
     original = v.Tokenizer.from_file(str(folder / "tokenizer.json"))
     before, after = "def f(x):\n    return 12345 + ", "\nprint(f(1))\n"
     with LLM.from_pretrained(folder) as llm:
-        ids = prompt_ids(llm, before, suffix=after)
+        ids = prompt_ids(llm, before, suffix=after, raw=True)
+        if name == "deepseek":
+            assert ids.pop(0) == 32013
+            assert llm.tokenizer.decode(llm.tokenizer.encode("grün, schön")) == "grün, schön"
         assert ids == [markers[0], *original.encode(before).ids, markers[1], *original.encode(after).ids, markers[2]]
         assert llm.loaded.planner.end_ids == set(ends)
         assert markers[2] not in llm.tokenizer.encode(llm.tokenizer.decode([markers[2]]))
@@ -145,3 +159,25 @@ def test_added_tokens_are_literal_text():
     tokenizer = Tokenizer(json.loads(v.byte_level(unflagged=["üb", "\t\t"]).to_str()), {})
     assert len(ids := tokenizer.encode("üb\t\t")) == 2
     assert tokenizer.decode(ids) == "üb\t\t"
+
+
+def test_code_llamas_prefix_gets_the_implicit_space_and_its_suffix_and_reply_keep_theirs(tiny):
+    with LLM.from_pretrained(tiny("codellama")) as llm:
+        ids = prompt_ids(llm, "def", suffix="side", raw=True)
+        assert llm.tokenizer.join(ids).decode() == "<s>▁<PRE> def▁<SUF>side▁<MID>"
+        assert llm.generate("a", max_tokens=1, logit_bias={"def": 100}) == [" def"]
+
+
+def test_markers_count_if_only_the_vocabulary_lists_them_but_not_past_the_models_rows():
+    spec = json.loads(v.sentencepiece().to_str())
+    size = len(spec["model"]["vocab"])
+    spec["model"]["vocab"]["▁<PRE>"] = size
+    assert Tokenizer(spec, {}, markers=["▁<PRE>"]).added_id("▁<PRE>") == size
+    assert Tokenizer(spec, {}, markers=["▁<PRE>"], rows=size).added_id("▁<PRE>") is None
+
+
+@given(st.lists(st.text("a\n \r", max_size=4), max_size=10))
+def test_two_blank_lines_end_a_reply_however_the_tokens_fall(pieces):
+    pipeline, whole = TextPipeline([BlankLines()]), "".join(pieces)
+    out = [piece for token in pieces for piece in pipeline.push(None, token.encode())] + pipeline.finish()
+    assert "".join(text for _, text in out) == re.split(r"\r?\n *\r?\n *\r?\n", whole)[0]

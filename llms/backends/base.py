@@ -75,10 +75,17 @@ class Backend(abc.ABC):
     def close(self) -> None:  # noqa: B027
         """Stops any threads."""
 
-    def size_cache(self, settings: Settings, model_context: int, page_bytes: int, spare_memory: int) -> None:
+    def size_cache(
+        self,
+        settings: Settings,
+        model_context: int,
+        page_bytes: int,
+        spare_memory: int,
+        default_bytes: int | None = None,
+    ) -> None:
         """Sets `page_count` from the budget, and lowers `context_length` to what those pages hold."""
         if settings.cache_mb is None:
-            budget = min(_DEFAULT_CACHE_BYTES, spare_memory // 2)
+            budget = default_bytes or min(_DEFAULT_CACHE_BYTES, spare_memory // 2)
         elif (budget := int(settings.cache_mb * 2**20)) > spare_memory:
             raise ModelError(f"cache_mb is {settings.cache_mb:g}, but only {spare_memory >> 20} MB of memory is spare.")
         self.page_count = budget // page_bytes

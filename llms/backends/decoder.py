@@ -17,6 +17,7 @@ _ACTIVATIONS = {
     "silu": "silu",
     "swish": "silu",
     "gelu": "gelu",
+    "gelu_tanh": "gelu_tanh",
     "gelu_new": "gelu_tanh",
     "gelu_fast": "gelu_tanh",
     "gelu_pytorch_tanh": "gelu_tanh",
@@ -28,6 +29,13 @@ class NotNativeError(ModelError):
 
     def __init__(self, feature: str) -> None:
         super().__init__(f"The native backend does not implement {feature}.")
+
+
+class OwnCodeError(ModelError):
+    """The checkpoint claims a model type whose usual code would misread it."""
+
+    def __init__(self, model: str, alternative: str) -> None:
+        super().__init__(f"{model} runs only with its own code; allow that with --trust-remote-code, {alternative}.")
 
 
 def _activation(name: str) -> str:

@@ -43,7 +43,7 @@ def serve(name: str | None, host: str, port: int, **flags: Any) -> None:
 
 @main.command("import")
 @click.argument("name", metavar="MODEL")
-@flags_for(Settings, "revision", "tokenizer", "family", "trust_remote_code")
+@flags_for(Settings, "revision", "tokenizer", "base_model", "family")
 def import_(name: str, **flags: Any) -> None:
     """Save a model to the Bento store, and print its tag."""
     click.echo(llms.LLM.for_model(name, **take(Settings, flags)).import_model(refresh=True).tag)

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable
 
+import attrs
+
 from configs.base import Markers
 from configs.errors import InvalidValueError
 from configs.request import Request
@@ -30,15 +32,17 @@ class Layout:
         if request.continuation is None:
             return prompt
         scored = self.tokenizer.encode(request.continuation, continues=len(prompt.ids) > prompt.lead)
-        return Prompt(ids=[*prompt.ids, *scored], encoder_ids=prompt.encoder_ids, lead=prompt.lead, scored=len(scored))
+        return attrs.evolve(prompt, ids=[*prompt.ids, *scored], scored=len(scored))
 
     def arrange_prompt(self, request: Request) -> Prompt:
         if not isinstance(request.prompt, str):
             return self._started([], request.prompt)
         if request.suffix is None:
             body = self.tokenizer.encode(request.prompt, markers=True)
-        else:
+        elif request.options.fill_in_the_middle:
             body = self.infill(request.prompt, request.suffix)
+        else:
+            body = self.tokenizer.encode(request.prompt)
         start = self.start_ids(request.options.add_bos_token)
         return self._started([] if body[: len(start)] == start else start, body)
 
@@ -62,3 +66,20 @@ class Layout:
     def _started(self, start: list[int], body: Iterable[int]) -> Prompt:
         ids = [*start, *body]
         return Prompt(ids=ids, lead=len(start)) if ids else Prompt(ids=[self._document_start], lead=1)
+
+
+class EncoderLayout(Layout):
+    """The prompt goes to the encoder, and the decoder starts from one token."""
+
+    def __init__(self, tokenizer: Tokenizer, decoder_start: int) -> None:
+        super().__init__(tokenizer, (), decoder_start)
+
+    def arrange_prompt(self, request: Request) -> Prompt:
+        if request.options.echo:
+            raise InvalidValueError("echo needs a model with no encoder; `LLM.score` works on this one.", "echo")
+        ids = list(request.prompt) if not isinstance(request.prompt, str) else self.encoder_ids(request, request.prompt)
+        return Prompt(ids=[self._document_start], encoder_ids=ids or [self._document_start], lead=1)
+
+    def encoder_ids(self, request: Request, text: str) -> list[int]:
+        body = self.tokenizer.encode(text, markers=request.suffix is None)
+        return [*self.start_ids(request.options.add_bos_token), *body, *self.tokenizer.end_ids]

@@ -47,7 +47,7 @@ class Job(abc.ABC):
         now = self._ended or time.monotonic()
         return Usage(
             prompt_tokens=len(self.task.encoder_ids or self.task.prompt),
-            cached_tokens=0 if self.task.encoder_ids else max(0, self._prompt_computed - self._prompt_run),
+            cached_tokens=max(0, self._prompt_computed - self._prompt_run),
             completion_tokens=self._written,
             seed=self.task.seed,
             wait=(self._first_token or now) - self._arrived,

@@ -21,6 +21,8 @@ class Prompt:
     encoder_ids: Sequence[int] | None = None
     lead: int = 0
     """How many of the first ids tabstop added, such as a start token. They are neither echoed nor truncated."""
+    end_ids: frozenset[int] = frozenset()
+    """Tokens that end this reply, beside the model's usual ones."""
     scored: int = 0
     """How many of the last ids are a continuation to score."""
 
@@ -53,7 +55,7 @@ class Planner:
             max_tokens=room if options.max_tokens < 0 else min(options.max_tokens, room),
             seed=secrets.randbits(31) if options.seed is None or options.seed == -1 else options.seed,
             salt=options.cache_salt,
-            end_ids=self._end_ids(options),
+            end_ids=self._end_ids(options) | (frozenset() if options.ignore_eos else prompt.end_ids),
             banned_ids=banned | self.end_ids if options.ban_eos_token else banned,
             bias=self._bias(options),
             echo_from=echo_from,
@@ -74,9 +76,8 @@ class Planner:
     def _truncate(self, prompt: Prompt, options: GenerationOptions) -> Prompt:
         limit = min(options.truncation_length or self.context_length, self.context_length)
         if prompt.encoder_ids is not None:
-            return attrs.evolve(
-                prompt, ids=_keep_end(prompt.ids, prompt.lead, limit), encoder_ids=prompt.encoder_ids[-limit:]
-            )
+            read = _keep_end(prompt.encoder_ids, len(self.tokenizer.start_ids), limit)
+            return attrs.evolve(prompt, ids=_keep_end(prompt.ids, prompt.lead, limit), encoder_ids=read)
         # A reply that would leave the prompt nothing gets half.
         reply = limit if options.max_tokens < 0 else options.max_tokens
         return attrs.evolve(

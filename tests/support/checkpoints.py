@@ -30,8 +30,53 @@ NATIVE = {
     "llama": ("Llama", "llama", LLAMA | {"head_dim": 42, "rope_parameters": LINEAR_ROPE}, v.sentencepiece),
     "llama-biased": ("Llama", "llama", LLAMA | {"attention_bias": True, "mlp_bias": True}, v.byte_level),
     "qwen2": ("Qwen2", "qwen2", LLAMA | {"tie_word_embeddings": True}, lambda: v.byte_level(unflagged=v.QWEN)),
+    "starcoder2": ("StarCoder2", "starcoder2", LLAMA | {"sliding_window": 37}, lambda: v.byte_level(v.STARCODER2)),
+    "codegen": ("CodeGen", "codegen", GPT | {"n_embd": 80, "n_head": 8, "rotary_dim": 6}, v.byte_level),
+    "deepseek": (
+        "DeepSeekCoder",
+        "llama",
+        LLAMA | {"rope_parameters": LINEAR_ROPE},
+        lambda: v.byte_level(unflagged=v.DEEPSEEK),
+    ),
+    "codellama": ("CodeLlama", "llama", LLAMA, lambda: v.sentencepiece(v.CODE_LLAMA)),
 }
-RECIPES = NATIVE
+SMALL = {"hidden_size": 24, "num_hidden_layers": 2}
+YARN = {"rope_type": "yarn", "factor": 2.0, "rope_theta": 1e4, "original_max_position_embeddings": 75}
+PAGED_TORCH = {
+    "neox": ("Auto", "gpt_neox", LLAMA | {"hidden_size": 48}, lambda: v.byte_level(v.STARCODER)),
+    "mixtral": (
+        "Auto",
+        "mixtral",
+        LLAMA | {"intermediate_size": 76, "num_local_experts": 3, "sliding_window": 20},
+        v.sentencepiece,
+    ),
+    "llama-yarn": ("Llama", "llama", LLAMA | {"rope_parameters": YARN}, v.byte_level),
+    "qwen2-window": (
+        "Qwen2",
+        "qwen2",
+        LLAMA | {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1},
+        v.byte_level,
+    ),
+}
+UNPAGED = {
+    "rwkv": ("Auto", "rwkv", SMALL | {"context_length": 150, "rescale_every": 1}, v.byte_level),
+    "mamba": ("Auto", "mamba", SMALL | {"state_size": 5}, v.byte_level),
+    "bloom": ("Auto", "bloom", SMALL | {"n_head": 3}, v.byte_level),
+    "gemma2": ("Auto", "gemma2", LLAMA | {"head_dim": 10, "sliding_window": 20}, v.byte_level),
+}
+DECODERS = NATIVE | PAGED_TORCH | UNPAGED
+T5 = {
+    "d_model": 24,
+    "d_kv": 5,
+    "d_ff": 37,
+    "num_layers": 2,
+    "num_heads": 3,
+    "decoder_start_token_id": 0,
+    "n_positions": 150,
+}
+RECIPES = DECODERS | {
+    "t5": ("CodeT5p", "t5", T5, lambda: v.byte_level(["<s>", "</s>", "<extra_id_0>", "<extra_id_1>"]))
+}
 
 
 def build(name, folder, tokenizer=None, **changes):

@@ -26,6 +26,9 @@ class Shape:
 
 STARCODER = ["<fim_prefix>", "<fim_middle>", "<fim_suffix>", "<fim_pad>", "<filename>", "<reponame>", "<|end|>"]
 SANTACODER = ["<fim-prefix>", "<fim-middle>", "<fim-suffix>", "<fim-pad>"]
+STARCODER2 = [*STARCODER[:4], "<repo_name>", "<file_sep>"]
+DEEPSEEK = ["<｜fim▁begin｜>", "<｜fim▁end｜>", "<｜fim▁hole｜>"]
+CODE_LLAMA = ["▁<PRE>", "▁<MID>", "▁<SUF>", "▁<EOT>"]
 QWEN = ["<|fim_prefix|>", "<|fim_middle|>", "<|fim_suffix|>", "<|repo_name|>", "<|file_sep|>"]
 
 

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from configs.errors import ModelError
 from configs.settings import Settings
 from llms.backends import resources
 from llms.backends.base import Backend, Output, Span
@@ -27,11 +26,9 @@ class NativeBackend(Backend):
     # Enough rows to keep the arithmetic busy, and few enough that a new keystroke soon gets its turn.
     step_tokens = 96
 
-    def __init__(self, decoder: Decoder, settings: Settings) -> None:
+    def __init__(self, decoder: Decoder, precision: str, settings: Settings) -> None:
         self._shape = shape = decoder.shape
-        self.precision = settings.precision or "float16"
-        if self.precision not in BYTES_PER_WEIGHT:
-            raise ModelError(f"The native backend runs {', '.join(BYTES_PER_WEIGHT)}, not {self.precision}.")
+        self.precision = precision
         self.threads = settings.threads or resources.default_threads()
         head_precision = "float16" if self.precision == "int8" and shape.sensitive_head else self.precision
         self.weight_bytes = int(

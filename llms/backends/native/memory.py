@@ -67,7 +67,7 @@ class Activations:
     def write(self, values: NDArray[np.float32]) -> None:
         if missing := self.blocks * LANES - values.shape[1]:
             values = np.pad(values, ((0, 0), (0, missing)))
-        self._view(len(values))[:] = values.reshape(len(values), -1, LANES)
+        self._view(len(values))[:] = values.reshape(len(values), self.blocks, LANES)
 
     def read(self, rows: int) -> NDArray[np.float32]:
         return self._view(rows).copy().reshape(rows, -1)

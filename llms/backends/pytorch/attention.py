@@ -1,0 +1,138 @@
+"""One attention function over the engine's pages, for every model that uses transformers' attention interface.
+
+A step's tokens go through the model as one long row. This function tells the sequences apart again.
+"""
+
+import functools
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import attrs
+import torch
+import transformers
+
+from llms.backends.base import Span
+
+NAME = "tabstop_paged"
+PAGE_SIZE = 16
+
+# Arguments with which a model changes attention in ways that this function does not.
+_UNSUPPORTED = ("softcap", "s_aux", "position_bias", "alibi", "head_mask")
+
+
+class NotPageableError(Exception):
+    pass
+
+
+class Pages:
+    """Keys and values as [keys, values][slot][head][feature], for each attention layer in the order of their calls."""
+
+    def __init__(self, count: int) -> None:
+        self.count = count
+        self.layers: list[torch.Tensor] = []
+
+    def layer(self, index: int, keys: torch.Tensor) -> torch.Tensor:
+        if index == len(self.layers):
+            self.layers.append(keys.new_empty(2, self.count * PAGE_SIZE, *keys.shape[1:]))
+        return self.layers[index]
+
+    def copy(self, source: int, target: int) -> None:
+        for layer in self.layers:
+            pages = layer.view(2, self.count, -1)
+            pages[:, target] = pages[:, source]
+
+
+@attrs.frozen
+class _Group:
+    """Sequences with as many new tokens each, which therefore attend in one call."""
+
+    rows: torch.Tensor
+    """[sequence][token]: places in the step's long row."""
+    slots: torch.Tensor
+    """[sequence][position]. A shorter sequence repeats its last slot, since an unwritten one may hold a NaN."""
+    distance: torch.Tensor
+    """[sequence][token][position]: how far back a position lies. Negative for the future."""
+
+
+class Batch:
+    """What one step's attention layers share."""
+
+    def __init__(self, pages: Pages, spans: Sequence[Span]) -> None:
+        self.pages, self._spans = pages, spans
+        self.calls = 0
+        self.windows: set[int | None] = set()
+        self.positions = [span.position + offset for span in spans for offset in range(len(span.tokens))]
+        self.on = functools.cache(self._indexes)
+
+    def _indexes(self, device: torch.device) -> tuple[torch.Tensor, list[_Group]]:
+        """The slot of each new token, and the groups."""
+        positions, new_slots, groups = (
+            torch.tensor(self.positions),
+            torch.empty(len(self.positions), dtype=torch.long),
+            [],
+        )
+        starts = itertools.accumulate((len(span.tokens) for span in self._spans), initial=0)
+        ordered = sorted(zip(self._spans, starts, strict=False), key=lambda pair: _group_key(pair[0]))
+        for (count, _), pairs in itertools.groupby(ordered, key=lambda pair: _group_key(pair[0])):
+            spans, firsts = zip(*pairs, strict=True)
+            rows = torch.tensor(firsts)[:, None] + torch.arange(count)
+            own, widest = positions[rows], max(len(span.pages) for span in spans)
+            tables = torch.tensor([[*span.pages, *[0] * (widest - len(span.pages))] for span in spans])
+            every = torch.arange(int(own.max()) + 1)
+            written = torch.minimum(every, own[:, -1:])
+            slots = tables.gather(1, written // PAGE_SIZE) * PAGE_SIZE + written % PAGE_SIZE
+            new_slots[rows] = slots.gather(1, own)
+            groups.append(_Group(rows.to(device), slots.to(device), own.to(device)[:, :, None] - every.to(device)))
+        return new_slots.to(device), groups
+
+
+def _group_key(span: Span) -> tuple[int, int]:
+    """A group is padded to its longest member, so very different lengths go apart."""
+    return len(span.tokens), max(span.position, 255).bit_length() // 2
+
+
+def paged_attention(
+    module: Any,
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    attention_mask: torch.Tensor | None,
+    *,
+    batch: Batch,
+    scaling: float | None = None,
+    sliding_window: int | None = None,
+    **others: Any,
+) -> tuple[torch.Tensor, None]:
+    """Takes [1][head][token][feature], and gives [1][token][head][feature]."""
+    if (
+        attention_mask is not None
+        or key.shape != value.shape
+        or any(others.get(name) is not None for name in _UNSUPPORTED)
+    ):
+        raise NotPageableError
+    queries, keys, values = (each[0].transpose(0, 1) for each in (query, key, value))
+    cache = batch.pages.layer(batch.calls, values)
+    batch.calls += 1
+    batch.windows.add(sliding_window)
+    new_slots, groups = batch.on(query.device)
+    cache[0, new_slots], cache[1, new_slots] = keys.to(cache.dtype), values
+
+    out, key_heads = values.new_empty(queries.shape), keys.shape[1]
+    share = queries.shape[1] // key_heads
+    for group in groups:
+        visible = group.distance >= 0
+        if sliding_window:
+            visible &= group.distance < sliding_window
+        # The heads that share a key head count as more queries of one head, so keys are not repeated.
+        stacked = queries[group.rows].to(cache.dtype).unflatten(2, (key_heads, share)).transpose(1, 2).flatten(2, 3)
+        cached_keys, cached_values = cache[:, group.slots].transpose(2, 3)
+        mask = visible.repeat_interleave(share, dim=1)[:, None]
+        mixed = torch.nn.functional.scaled_dot_product_attention(
+            stacked, cached_keys, cached_values, mask, scale=scaling
+        )
+        out[group.rows] = mixed.unflatten(2, (-1, share)).transpose(1, 2).flatten(2, 3)
+    return out[None], None
+
+
+transformers.AttentionInterface.register(NAME, paged_attention)

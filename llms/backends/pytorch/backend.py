@@ -1,0 +1,79 @@
+"""What the torch backends share: a model on its device."""
+
+import abc
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from configs.errors import GenerationError
+from configs.settings import Settings
+from llms.backends import resources
+from llms.backends.base import Backend, Output, Span
+from llms.backends.pytorch.linear import use_native_linears
+
+_CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "context_length")
+# For a model, such as Mamba, that has no limit of its own.
+_DEFAULT_CONTEXT = 8192
+
+
+class Placed:
+    """A model that is ready to run."""
+
+    def __init__(self, model: Any, device: str, precision: str, settings: Settings) -> None:
+        self.model, self.device, self.precision = model, device, precision
+        self.threads = self.torch_threads = settings.threads or resources.default_threads()
+        self._workshop = None
+        if device == "cpu":
+            self._workshop, mostly_native = use_native_linears(model, precision, self.threads)
+            self.torch_threads = 1 if mostly_native else self.threads
+        self.last_hidden = torch.empty(0)
+        model.get_output_embeddings().register_forward_pre_hook(self._keep_hidden)
+
+    def _keep_hidden(self, _: Any, inputs: tuple[torch.Tensor, ...]) -> None:
+        self.last_hidden = inputs[0]
+
+    def ids(self, values: Sequence[int]) -> torch.Tensor:
+        return torch.tensor([values], dtype=torch.long, device=self.model.get_input_embeddings().weight.device)
+
+    def close(self) -> None:
+        if self._workshop:
+            self._workshop.pool.close()
+
+
+class TorchBackend(Backend):
+    name = "torch"
+
+    def __init__(self, placed: Placed) -> None:
+        self._placed, self.model = placed, placed.model
+        self.device, self.precision = placed.device, placed.precision
+        self.threads, self.torch_threads = placed.threads, placed.torch_threads
+        self.step_tokens = 192 if self.device == "cpu" else 2048
+
+    def _own_context(self, settings: Settings) -> int:
+        config = self.model.config.get_text_config(decoder=True)
+        own = next((size for key in _CONTEXT_KEYS if (size := getattr(config, key, None) or 0) > 0), None)
+        return int(own or settings.context_length or _DEFAULT_CONTEXT)
+
+    @abc.abstractmethod
+    def _forward(self, spans: Sequence[Span]) -> Output: ...
+
+    def step(self, spans: Sequence[Span]) -> Output:
+        try:
+            output = self._forward(spans)
+            hidden = output.hidden if any(span.wants_hidden for span in spans) else None
+            return Output(output.logits.float(), None if hidden is None else hidden.float())
+        except (torch.OutOfMemoryError, MemoryError):
+            raise GenerationError(
+                f"The {self.device} ran out of memory; shorten the request, or lower cache_mb."
+            ) from None
+
+    def close(self) -> None:
+        self._placed.close()
+
+
+def wanted_rows(spans: Sequence[Span]) -> list[int]:
+    """Their places among all the step's tokens."""
+    ends = itertools.accumulate(len(span.tokens) for span in spans)
+    return [row for span, end in zip(spans, ends, strict=True) for row in range(end - span.wanted, end)]

@@ -1,0 +1,64 @@
+"""Which device runs the model, in which number type, and how much room it has."""
+
+import logging
+from pathlib import Path
+
+import torch
+
+from configs.errors import ModelError
+from llms.backends import resources
+
+logger = logging.getLogger("tabstop")
+
+_NVIDIA_DRIVER = (Path("/proc/driver/nvidia/version"), Path("/dev/nvidiactl"))
+
+
+def choose_device(asked: str) -> str:
+    if asked == "auto":
+        if torch.cuda.is_available():
+            return "cuda"
+        if any(path.exists() for path in _NVIDIA_DRIVER):
+            logger.warning(
+                "This machine has an NVIDIA driver, but torch %s cannot use a GPU; using the CPU.", torch.__version__
+            )
+        return "cpu"
+    if asked == "npu":
+        try:
+            import torch_npu  # noqa: F401  # it adds `torch.npu`
+        except ImportError:
+            raise ModelError("The device npu needs Huawei's package: pip install torch-npu.") from None
+    if not torch.get_device_module(asked).is_available():
+        raise ModelError(f"torch {torch.__version__} finds no {asked} device here; try --device cpu.")
+    return asked
+
+
+def choose_precision(device: str, asked: str | None) -> str:
+    if device == "cpu":
+        if asked == "bfloat16":
+            raise ModelError("A CPU runs float32, float16 and int8, not bfloat16; float16 keeps as much as it does.")
+        return asked or "float16"
+    if asked == "int8":
+        raise ModelError(f"int8 runs only on a CPU; on {device}, use bfloat16 or a quantised checkpoint.")
+    has_bfloat16 = _has_bfloat16(device)
+    if asked == "bfloat16" and not has_bfloat16:
+        raise ModelError(f"This {device} device has no bfloat16; use float16 or float32.")
+    # T5 and Qwen overflow in float16.
+    return asked or ("bfloat16" if has_bfloat16 else "float16")
+
+
+def _has_bfloat16(device: str) -> bool:
+    if device == "mps":
+        return bool(torch.backends.mps.is_macos_or_newer(14, 0))
+    if device == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return bool(torch.get_device_module(device).is_bf16_supported())
+
+
+def free_memory(device: torch.device) -> int:
+    if device.type == "cpu":
+        return resources.available_memory()
+    if device.type == "mps":
+        return torch.mps.recommended_max_memory() - torch.mps.driver_allocated_memory()
+    module = torch.get_device_module(device)
+    module.empty_cache()
+    return int(module.mem_get_info(device)[0])

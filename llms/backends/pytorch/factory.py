@@ -1,0 +1,31 @@
+"""Picks the torch backend that suits a model."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from configs.settings import Settings
+from llms.backends.base import Backend
+from llms.backends.pytorch import devices, loading
+from llms.backends.pytorch.attention import NotPageableError
+from llms.backends.pytorch.backend import Placed
+from llms.backends.pytorch.paged import PagedBackend
+from llms.backends.pytorch.stateful import StatefulBackend
+
+
+def create_torch_backend(path: Path, config: Mapping[str, Any], device: str, settings: Settings) -> Backend:
+    precision = devices.choose_precision(device, settings.precision)
+    model = loading.load_model(path, config, device, precision, settings.trust_remote_code)
+    if getattr(model.config, "rescale_every", 0) and device == "cpu":
+        # RWKV divides some weights on its first run, which must happen before they are packed.
+        model(torch.zeros(1, 1, dtype=torch.long))
+    placed = Placed(model, device, precision, settings)
+    try:
+        return PagedBackend(placed, settings)
+    except NotPageableError:
+        return StatefulBackend(placed, settings)
+    except BaseException:
+        placed.close()
+        raise

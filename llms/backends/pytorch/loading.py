@@ -1,0 +1,76 @@
+"""Loads a stored model with transformers, onto its device."""
+
+import importlib.util
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from configs.errors import ModelError
+
+# The extras that bring each kind of quantised checkpoint's loader, and a module by which to tell that they are there.
+_QUANTISERS = {
+    "gptq": ("gptq", "gptqmodel"),
+    "awq": ("gptq", "gptqmodel"),
+    "bitsandbytes": ("bitsandbytes", "bitsandbytes"),
+}
+
+
+def load_model(path: Path, config: Mapping[str, Any], device: str, precision: str, trust_remote_code: bool) -> Any:
+    """On a CPU the weights stay mapped from their files, in their own number type."""
+    _require_packages(config, trust_remote_code)
+    # Or transformers may ask the hub to convert weights.
+    os.environ.setdefault("DISABLE_SAFETENSORS_CONVERSION", "1")
+    try:
+        settings = transformers.AutoConfig.from_pretrained(path, trust_remote_code=trust_remote_code)
+        kind = transformers.AutoModelForSeq2SeqLM if settings.is_encoder_decoder else transformers.AutoModelForCausalLM
+        model, report = kind.from_pretrained(
+            path,
+            config=settings,
+            dtype="auto" if device == "cpu" else getattr(torch, precision),
+            device_map=device_map(device),
+            trust_remote_code=trust_remote_code,
+            output_loading_info=True,
+        )
+    except torch.OutOfMemoryError:
+        raise _too_big(device) from None
+    except Exception as error:
+        reason = re.split(r"\n|(?<=\.) ", str(error).strip())[0].rstrip(".")
+        raise ModelError(f"transformers cannot load this model ({type(error).__name__}: {reason}).") from error
+    # transformers would fill these with random numbers.
+    if missing := sorted(report["missing_keys"]):
+        raise ModelError(f"The model is damaged: it has no tensor {missing[0]}.")
+    require_on_device(getattr(model, "hf_device_map", None) or {}, device)
+    return model.eval().requires_grad_(False)
+
+
+def device_map(device: str) -> str:
+    """`auto` spreads a model over the GPUs if one is too small."""
+    return "auto" if device in ("cuda", "xpu", "npu") else device
+
+
+def require_on_device(places: Mapping[str, Any], device: str) -> None:
+    if device != "cpu" and any(place in ("cpu", "disk") for place in places.values()):
+        raise _too_big(device)
+
+
+def _too_big(device: str) -> ModelError:
+    return ModelError(
+        f"This model does not fit in the {device} memory; try a smaller or a quantised one, or --device cpu."
+    )
+
+
+def _require_packages(config: Mapping[str, Any], trust_remote_code: bool) -> None:
+    if config["model_type"] not in transformers.CONFIG_MAPPING and not (trust_remote_code and "auto_map" in config):
+        advice = "it brings its own code, which --trust-remote-code runs" if "auto_map" in config else "try a newer one"
+        raise ModelError(f"transformers does not know the model type {config['model_type']!r}; {advice}.")
+    method = (config.get("quantization_config") or {}).get("quant_method")
+    if method in _QUANTISERS and not importlib.util.find_spec(_QUANTISERS[method][1]):
+        extra = _QUANTISERS[method][0]
+        raise ModelError(
+            f"A {method} checkpoint needs tabstop's {extra} extra: pip install '.[{extra}]' in its folder."
+        )

@@ -1,0 +1,14 @@
+"""DeepSeek-Coder: a Llama that is known by its markers."""
+
+from configs.base import ModelConfig
+from configs.deepseek import DeepSeekCoderConfig
+from llms.llama import Llama
+from llms.store.checkpoint import Description
+
+
+class DeepSeekCoder(Llama):
+    config: ModelConfig = DeepSeekCoderConfig()
+
+    @classmethod
+    def recognises(cls, description: Description) -> bool:
+        return super().recognises(description) and description.has_token(cls.config.markers[0].prefix)

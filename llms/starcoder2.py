@@ -1,0 +1,29 @@
+"""StarCoder2: Llama's attention with a sliding window, LayerNorm, biases and a plain MLP."""
+
+from typing import ClassVar
+
+import attrs
+
+from configs.base import ModelConfig
+from configs.starcoder2 import StarCoder2Config
+from llms.backends.decoder import DecoderShape
+from llms.llama import Llama
+from llms.store.checkpoint import Config
+
+
+class StarCoder2(Llama):
+    config: ModelConfig = StarCoder2Config()
+    tied_by_default: ClassVar[bool] = True
+
+    def read_shape(self, config: Config) -> DecoderShape:
+        return attrs.evolve(
+            super().read_shape(config),
+            norm="layer",
+            epsilon=config.get("norm_epsilon", 1e-5),
+            activation=config.get("hidden_act", "gelu_pytorch_tanh"),
+            gated=False,
+            window=config.get("sliding_window"),
+        )
+
+    def has_bias(self, config: Config, layer: str) -> bool:
+        return bool(config.get("use_bias", True))
