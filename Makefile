@@ -5,7 +5,7 @@ TORCH := $(shell grep '^torch==' constraints.txt)
 
 export BENTOML_DO_NOT_TRACK := true
 
-.PHONY: setup serve test test-full lint format bench constraints
+.PHONY: setup serve test test-full lint format bench soak constraints
 
 setup: .venv/has-dev
 
@@ -15,7 +15,7 @@ serve: setup
 test: setup
 	$(BIN)/pytest -m "not full" $(ARGS)
 
-test-full: setup
+test-full: setup .venv-extras/ready
 	$(BIN)/pytest $(ARGS)
 
 lint: setup
@@ -31,6 +31,9 @@ format: setup
 bench: setup .venv/has-bench
 	$(BIN)/python -m benchmarks $(ARGS)
 
+soak: setup
+	$(BIN)/python -m benchmarks.soak $(ARGS)
+
 # Pins what is installed now. Run it after an upgrade has passed `make test-full`.
 constraints:
 	{ echo "# The versions that tabstop is tested with. Written by \`make constraints\`."; \
@@ -45,6 +48,10 @@ constraints:
 	  $(PIP) --no-deps $(TORCH)+cpu 2>/dev/null || \
 	  $(PIP) --no-deps --retries 1 --index-url https://download.pytorch.org/whl/cpu $(TORCH) || true; \
 	fi
+	@touch $@
+
+.venv-extras/ready: tests/install-extras tests/extras.txt .venv/has-dev
+	tests/install-extras
 	@touch $@
 
 .venv/has-%: .venv/has-torch pyproject.toml constraints.txt

@@ -1,3 +1,3 @@
+# The image, its packages and its variables are described in llms/api/packaging.py.
 service: service:Tabstop
-include: [service.py, "llms/**/*.py", "configs/**/*.py"]
-envs: [{name: BENTOML_DO_NOT_TRACK, value: "true"}]
+include: [/service.py, "/configs/**/*.py", "/llms/**/*.py", "/llms/api/playground/*.*"]

@@ -1,5 +1,6 @@
 """The BentoML service. It wires a model to the routes."""
 
+import os
 from typing import Any
 
 import bentoml
@@ -8,7 +9,12 @@ from starlette.types import ASGIApp
 
 from llms.api.app import create_app, in_front_of
 from llms.api.host import Host
+from llms.api.packaging import IMAGE_VARIABLES, BuildArguments
 from llms.api.preflight import prepare_to_serve
+
+arguments = BuildArguments(**vars(bentoml.use_arguments()))
+for name, value in (arguments.variables | ({"TABSTOP_MODEL": arguments.model} if arguments.model else {})).items():
+    os.environ.setdefault(name, value)
 
 host = Host()
 
@@ -18,13 +24,17 @@ class WithRoutes(Service[Any]):
         return in_front_of(super().to_asgi(is_main), create_app(host))
 
 
-@bentoml.service(name="tabstop", service_class=WithRoutes)
+@bentoml.service(
+    name="tabstop", service_class=WithRoutes, image=arguments.image(), envs=IMAGE_VARIABLES, metrics={"enabled": False}
+)
 class Tabstop:
     """Code completions for editors and OpenAI clients. `TABSTOP_*` variables choose the model and its settings."""
 
+    weights = bentoml.models.BentoModel(arguments.model) if arguments.model else None
+
     @bentoml.on_deployment
     def prepare() -> None:  # BentoML calls it on the class
-        prepare_to_serve()
+        prepare_to_serve(is_bento=Tabstop.bento is not None)  # type: ignore[attr-defined]
 
     def __init__(self) -> None:
         host.start()

@@ -1,31 +1,70 @@
-"""Runs the benchmarks, and prints a table in Markdown."""
+"""Runs the benchmarks, and prints the results in Markdown."""
 
 import os
 import tempfile
+from collections.abc import Iterator
+from pathlib import Path
 
 import click
 
-from benchmarks import comparison, loading, models, suites
+from benchmarks import chart, comparison, loading, models, suites
+from benchmarks.comparison import Comparison
 
-_PARTS = ("cold", "decode", "busy", "team", "loading")
+_AGAINST_PEER = ["cold", "decode", "busy", "team", "typing", "long"]
+_PARTS = (*_AGAINST_PEER, "qwen-shape", "repeat", "score", "flan", "contention", "limits", "loading")
+
+
+def _comparisons(parts: tuple[str, ...], precision: str, rounds: int) -> Iterator[Comparison]:
+    standin = models.standin("qwen-coder")
+    # The peer takes half a minute for a round of typing, so that runs at one precision.
+    names = [name for name in _AGAINST_PEER if name in parts and (name, precision) != ("typing", "float16")]
+    yield from suites.against_llama_cpp(standin, precision, names, rounds)
+    if "qwen-shape" in parts:
+        folder = models.random_model("qwen-0.5b")
+        yield from suites.against_llama_cpp(folder, precision, ["cold", "decode", "team"], rounds, " (0.5B)")
+    if "repeat" in parts:
+        yield from suites.against_no_speculation(standin, precision, ["repeat", "decode"], rounds)
+    if "score" in parts:
+        yield from suites.scoring_against_transformers(standin, precision, rounds)
+    if "flan" in parts:
+        yield from suites.flan_against_transformers(precision, rounds)
+
+
+def _notes(parts: tuple[str, ...], precisions: tuple[str, ...], rounds: int) -> Iterator[str]:
+    standin = models.standin("qwen-coder")
+    for precision in precisions:
+        if "contention" in parts:
+            yield suites.contention(standin, precision, rounds)
+        if "limits" in parts:
+            from benchmarks import limits
+
+            yield from limits.report(standin, precision, rounds)
+    if "loading" in parts:
+        yield from loading.report()
+        yield "\n".join(loading.footprints(standin))
 
 
 @click.command()
 @click.argument("parts", nargs=-1, type=click.Choice(_PARTS))
 @click.option("--rounds", default=5, show_default=True)
 @click.option("--precision", "precisions", multiple=True, default=("int8", "float16"), show_default=True)
-def main(parts: tuple[str, ...], rounds: int, precisions: tuple[str, ...]) -> None:
+@click.option(
+    "--chart", "chart_path", type=Path, help="Where to draw the chart. A run of all parts draws docs/speed.svg."
+)
+def main(parts: tuple[str, ...], rounds: int, precisions: tuple[str, ...], chart_path: Path | None) -> None:
     """Run the named PARTS, or all of them. Nothing else should be running."""
-    parts = parts or _PARTS
+    chart_path = chart_path or (None if parts else models.PROJECT / "docs" / "speed.svg")
+    parts, against_peer = parts or _PARTS, []
     with tempfile.TemporaryDirectory() as home:
-        os.environ["BENTOML_HOME"] = home
+        os.environ.update(BENTOML_HOME=home, TABSTOP_DEVICE="cpu", HF_HUB_DISABLE_PROGRESS_BARS="1")
         print(comparison.HEADER)
-        for precision in precisions:
-            names: list[str] = [name for name in ("cold", "decode", "busy", "team") if name in parts]
-            for result in suites.against_llama_cpp(models.standin("qwen-coder"), precision, names, rounds):
-                print(result.row, flush=True)
-        if "loading" in parts:
-            print("", *loading.report(), sep="\n")
+        for result in (each for precision in precisions for each in _comparisons(parts, precision, rounds)):
+            print(result.row, flush=True)
+            against_peer += [result] if result.theirs.startswith("llama.cpp") else []
+        if chart_path and against_peer:
+            chart_path.write_text(chart.draw(against_peer), encoding="utf-8")
+        for note in _notes(parts, precisions, rounds):
+            print(f"\n{note}", flush=True)
 
 
 main()

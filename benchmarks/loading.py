@@ -1,14 +1,17 @@
 """What a start costs: memory at its peak, and time until ready."""
 
 import contextlib
+import functools
 import subprocess
 import sys
 import time
 from collections.abc import Iterator
+from pathlib import Path
 
 import psutil
 
-from benchmarks import models, servers
+from benchmarks import models, servers, workloads
+from llms.backends.resources import default_threads
 
 _LOAD = """
 import sys
@@ -43,3 +46,25 @@ def report() -> Iterator[str]:
     with servers.tabstop(models.SMOLLM2) as server:
         seconds = server.startup_seconds
     yield f"A second start with SmolLM2 compiles {compiled} kernels, and is ready in {seconds:.1f} s."
+
+
+def footprints(folder: Path) -> Iterator[str]:
+    """Rows of a table: each server's second start, and the most memory that it held up to the end of a team round."""
+    yield "| Server | Ready after | Peak memory | Anonymous memory at the end |\n" + "| --- " * 4 + "|"
+    starts = {
+        f"tabstop {each}": functools.partial(servers.tabstop, folder, "--precision", each)
+        for each in ("int8", "float16")
+    }
+    starts |= {
+        f"llama.cpp {each}": functools.partial(servers.peer, models.gguf(folder, each), default_threads())
+        for each in ("Q8_0", "F16")
+    }
+    for name, start in starts.items():
+        with start():
+            pass
+        with start() as server:
+            workloads.team(server, 0)
+            peak, anonymous = (
+                sum(servers.memory_status(each, field) for each in server.processes) for field in ("VmHWM", "RssAnon")
+            )
+        yield f"| {name} | {server.startup_seconds:.1f} s | {peak / 1e6:.0f} MB | {anonymous / 1e6:.0f} MB |"

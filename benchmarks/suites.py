@@ -1,12 +1,15 @@
 """Which workload runs on which pair of servers."""
 
 import functools
+import statistics
+import time
 from collections.abc import Iterator
 from pathlib import Path
 
 from benchmarks import models, servers, workloads
 from benchmarks.comparison import Comparison, Workload, run_in_turn
 from benchmarks.servers import Server
+from benchmarks.workloads import Round
 from llms.backends.resources import default_threads
 
 
@@ -30,3 +33,64 @@ def against_llama_cpp(
             with _peer(folder, theirs, name) as peer:
                 results = run_in_turn(functools.partial(workload, ours), functools.partial(workload, peer), rounds)
             yield Comparison(name + label, precision, f"llama.cpp {theirs}", *results)
+
+
+def against_no_speculation(folder: Path, precision: str, names: list[str], rounds: int) -> Iterator[Comparison]:
+    flags = ("--precision", precision)
+    with servers.tabstop(folder, *flags) as ours, servers.tabstop(folder, *flags, "--no-speculation") as plain:
+        for name in names:
+            workload: Workload = getattr(workloads, name)
+            results = run_in_turn(functools.partial(workload, ours), functools.partial(workload, plain), rounds)
+            yield Comparison(name, precision, "speculation off", *results)
+
+
+def scoring_against_transformers(folder: Path, precision: str, rounds: int) -> Iterator[Comparison]:
+    import torch
+    import transformers
+
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+
+    def theirs(number: int) -> Round:
+        ids, began = torch.tensor([workloads.scored_ids(number)]), time.perf_counter()
+        with torch.inference_mode():
+            logprobs = model(ids, use_cache=False).logits[0, :-1].log_softmax(-1)
+            logprobs.gather(1, ids[0, 1:, None]), logprobs.topk(1)
+        return Round(time.perf_counter() - began, ids.shape[1], 0)
+
+    with servers.tabstop(folder, "--precision", precision) as ours:
+        results = run_in_turn(functools.partial(workloads.score, ours), theirs, rounds)
+    yield Comparison("score", precision, "transformers float32", *results)
+
+
+def flan_against_transformers(precision: str, rounds: int) -> Iterator[Comparison]:
+    import transformers
+
+    name, count = "google/flan-t5-small", 64
+    model, tokenizer = (
+        transformers.AutoModelForSeq2SeqLM.from_pretrained(name),
+        transformers.AutoTokenizer.from_pretrained(name),
+    )
+
+    def prompt(number: int) -> str:
+        return f"Explain this code: {workloads.passage(number, 80)}"
+
+    def theirs(number: int) -> Round:
+        began, inputs = time.perf_counter(), tokenizer(prompt(number), return_tensors="pt")
+        written = model.generate(**inputs, min_new_tokens=count, max_new_tokens=count).shape[1] - 1
+        return Round(time.perf_counter() - began, inputs.input_ids.shape[1], written)
+
+    with servers.tabstop(name, "--precision", precision) as ours:
+        results = run_in_turn(
+            lambda number: workloads.complete(ours, prompt(number), count, temperature=0), theirs, rounds
+        )
+    yield Comparison("flan-t5-small", precision, "transformers float32", *results)
+
+
+def contention(folder: Path, precision: str, rounds: int) -> str:
+    with servers.tabstop(folder, "--precision", precision) as server:
+        results = [workloads.typing_beside_a_prompt(server, number) for number in range(rounds)]
+    alone, usual = statistics.median(each[0] for each in results), statistics.median(b / a for a, b, _ in results)
+    return (
+        f"At {precision} a keystroke waits {1000 * alone:.0f} ms alone. While a 2,000-token prompt is being read it waits "
+        f"{usual:.1f} times as long, and at worst {max(c / a for a, _, c in results):.1f} times."
+    )

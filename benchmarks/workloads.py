@@ -2,16 +2,19 @@
 
 import concurrent.futures
 import functools
+import statistics
 import subprocess
 import sys
 import sysconfig
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import attrs
+import tokenizers
 
+from benchmarks import models
 from benchmarks.servers import Server
 
 # Greedy, a tiny model loops, which would flatter speculation. The last two turn off llama.cpp's own defaults.
@@ -41,7 +44,7 @@ def passage(number: int, length: int) -> str:
     return text[start : start + length]
 
 
-def _complete(server: Server, prompt: str, max_tokens: int, **options: Any) -> Round:
+def complete(server: Server, prompt: str, max_tokens: int, **options: Any) -> Round:
     body = {
         "prompt": prompt,
         "max_tokens": max_tokens,
@@ -61,11 +64,11 @@ def _total(seconds: float, rounds: Sequence[Round]) -> Round:
 
 
 def cold(server: Server, number: int) -> Round:
-    return _complete(server, passage(number, 2400), 32, seed=number)
+    return complete(server, passage(number, 2400), 32, seed=number)
 
 
 def decode(server: Server, number: int, tokens: int = 128) -> Round:
-    return _complete(server, passage(100 + number, 200).splitlines()[0], tokens, seed=number)
+    return complete(server, passage(100 + number, 200).splitlines()[0], tokens, seed=number)
 
 
 def busy(server: Server, number: int) -> Round:
@@ -81,9 +84,79 @@ def busy(server: Server, number: int) -> Round:
 
 def team(server: Server, number: int) -> Round:
     def client(index: int) -> Round:
-        return _complete(server, passage(300 + 8 * number + index, 700), 48, seed=index)
+        return complete(server, passage(300 + 8 * number + index, 700), 48, seed=index)
 
     with concurrent.futures.ThreadPoolExecutor(8) as clients:
         began = time.perf_counter()
         rounds = list(clients.map(client, range(8)))
         return _total(time.perf_counter() - began, rounds)
+
+
+def long(server: Server, number: int) -> Round:
+    return complete(server, _passage_of(500 + number, 4000), 32, seed=number)
+
+
+def repeat(server: Server, number: int) -> Round:
+    text = passage(600 + number, 900)
+    return complete(server, f"{text}\n\n\n# The same again\n{text[:150]}", 128, temperature=0)
+
+
+def _passage_of(number: int, tokens: int) -> str:
+    text = passage(number, 12 * tokens)
+    return text[: _tokenizer().encode(text).offsets[tokens][0]]
+
+
+@functools.cache
+def _tokenizer() -> Any:
+    return tokenizers.Tokenizer.from_file(str(models.standin("qwen-coder") / "tokenizer.json"))
+
+
+def scored_ids(number: int) -> list[int]:
+    return list(_tokenizer().encode(passage(700 + number, 6000)).ids[:512])
+
+
+def score(server: Server, number: int) -> Round:
+    body = {"prompt": scored_ids(number), "echo": True, "logprobs": 1, "max_tokens": 0}
+    began = time.perf_counter()
+    (choice,) = server.post("/v1/completions", body)["choices"]
+    return Round(time.perf_counter() - began, len(choice["logprobs"]["token_logprobs"]), 0)
+
+
+def keystrokes(number: int, lines: int = 2) -> Iterator[dict[str, Any]]:
+    """/infill requests, one every three characters, as someone types lines in the middle of a 1,200-token file."""
+    file = _passage_of(800 + number, 1200).splitlines(keepends=True)
+    # The first lines past the middle that are long enough to be worth typing, if there are any.
+    later = range(len(file) // 2, len(file) * 3 // 4)
+    at = next((at for at in later if all(len(line.strip()) >= 20 for line in file[at : at + lines])), later[0])
+    typed, suffix = "".join(file[at : at + lines]).rstrip("\n"), "\n" + "".join(file[at + lines :])
+    for length in range(1, len(typed), 3):
+        finished, line_break, line = typed[:length].rpartition("\n")
+        around = {"input_prefix": "".join(file[:at]) + finished + line_break, "prompt": line, "input_suffix": suffix}
+        yield {**around, "n_predict": 8, "seed": length, "cache_prompt": True, **SAMPLING}
+
+
+def press(server: Server, body: dict[str, Any]) -> Round:
+    began = time.perf_counter()
+    reply = server.post("/infill", body)
+    return Round(time.perf_counter() - began, reply["tokens_evaluated"], reply["tokens_predicted"])
+
+
+def typing(server: Server, number: int) -> Round:
+    """The mean wait, with the line break but without the first request."""
+    _, *rounds = (press(server, body) for body in keystrokes(number))
+    return _total(statistics.fmean(each.seconds for each in rounds), rounds)
+
+
+def typing_beside_a_prompt(server: Server, number: int) -> tuple[float, float, float]:
+    """A keystroke's median wait alone, and its median and longest wait while a 2,000-token prompt is being read."""
+    first, *bodies = keystrokes(50 + number, lines=1)
+    press(server, first)
+    alone = [press(server, body).seconds for body in bodies[: len(bodies) // 2]]
+    beside: list[float] = []
+    with concurrent.futures.ThreadPoolExecutor(1) as other:
+        reading = other.submit(complete, server, _passage_of(900 + number, 2000), 1)
+        for body in bodies[len(bodies) // 2 :]:
+            time.sleep(0.15)
+            seconds = press(server, body).seconds
+            beside += [] if reading.done() else [seconds]
+    return statistics.median(alone), statistics.median(beside), max(beside)

@@ -22,6 +22,31 @@ class Markers:
 
 
 @attrs.frozen(kw_only=True)
+class RepositoryFormat:
+    """How other files and the current path go into a prompt.
+
+    Each part is a marker, or text with `{name}`, `{path_line}`, `{path_comment}` or `{text}`. The default suits a
+    model that has no format of its own.
+    """
+
+    name_marker: str | None = None
+    file_marker: str | None = None
+    other_markers: tuple[str, ...] = ()
+    opening: tuple[str, ...] = ()
+    needs_name: bool = False
+    """The opening stands even where the repository's name is unknown."""
+    file: tuple[str, ...] = ("{path_comment}{text}\n",)
+    files_in_prefix: bool = True
+    before_prefix: tuple[str, ...] = ()
+    after_prefix: tuple[str, ...] = ("{path_comment}",)
+    """These two stand around the prefix marker."""
+
+    @property
+    def spellings(self) -> tuple[str, ...]:
+        return tuple(each for each in (self.name_marker, self.file_marker, *self.other_markers) if each)
+
+
+@attrs.frozen(kw_only=True)
 class ModelConfig:
     name: str = "llm"
     model_types: tuple[str, ...] = ()
@@ -30,6 +55,7 @@ class ModelConfig:
     """Hub ids by alias. The first is the family's default."""
     markers: tuple[Markers, ...] = ()
     """The first set that the tokenizer has is used."""
+    repository: RepositoryFormat = RepositoryFormat()
     stop_tokens: tuple[str, ...] = ()
     """These end a reply, as do the markers and the checkpoint's own end tokens. Absent ones are skipped."""
     filler_prefix: str | None = None

@@ -22,9 +22,11 @@ class InvalidValueError(TabstopError, ValueError):
 
 
 class ContextLengthError(InvalidValueError):
-    def __init__(self, needed: int, limit: int) -> None:
+    def __init__(self, needed: int, limit: int, or_more: bool = False) -> None:
         # LiteLLM recognises an overflow by the first six words.
-        message = f"This model's maximum context length is {limit} tokens; the request needs {needed}."
+        message = (
+            f"This model's maximum context length is {limit} tokens; the request needs {needed}{' or more' * or_more}."
+        )
         super().__init__(message, "prompt", "context_length_exceeded")
 
 

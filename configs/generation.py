@@ -25,7 +25,10 @@ _SAMPLING = ("do_sample", "temperature", "mirostat_mode", *_TRUNCATIONS)
 class GenerationOptions:
     # Length
     max_tokens: int = field(
-        256, "The most new tokens; -1 for all that fit.", -1, aliases=("max_new_tokens", "max_completion_tokens")
+        256,
+        "The most new tokens; -1 for all that fit.",
+        -1,
+        aliases=("max_new_tokens", "max_completion_tokens", "n_predict"),
     )
     min_tokens: int = field(0, "No end token before this many new tokens.", 0, aliases=("min_new_tokens",))
     min_length: int = field(0, "The same, counting the prompt too.", 0)
@@ -39,7 +42,7 @@ class GenerationOptions:
     ban_eos_token: bool = field(False, "Never choose one of the model's own end tokens.")
 
     # Choices
-    n: int = field(1, "How many choices to return.", 1, MAX_CHOICES, aliases=("num_return_sequences",))
+    n: int = field(1, "How many choices to return.", 1, MAX_CHOICES, aliases=("num_return_sequences", "n_cmpl"))
     best_of: int | None = field(None, "Sample this many, and return the `n` with the best logprob per token.", 1, 20)
 
     # Sampling
@@ -84,7 +87,9 @@ class GenerationOptions:
     cache_salt: str = field("", "Only requests with the same salt share cached prompts.", high=256)
 
     # Conventions. Those that default to None are on or off as the family says.
-    raw: bool = field(False, "Turn off every convention that is not asked for by name.")
+    raw: bool = field(False, "Turn off the editor's steps, and every convention that is not asked for by name.")
+    token_healing: bool | None = field(None, "Write the prompt's last word again with the reply. On for an editor.")
+    anchor: bool = field(True, "Give an editor's last lines as the start of the middle, so the suffix stays cached.")
     fill_in_the_middle: bool = field(True, "Show the model the `suffix`, if it has markers for that.")
     stop_at_blank_line: bool | None = field(None, "End at two empty lines in a row. On for CodeT5+.")
     convert_indentation: bool | None = field(None, "CodeT5+: four spaces go in as a tab, and come back as spaces.")
@@ -100,6 +105,8 @@ class GenerationOptions:
             fallback = {name: value for name, value in fallback.items() if name not in _SAMPLING}
         elif asked.get("do_sample") and fallback.get("temperature") == 0:
             del fallback["temperature"]
+        if asked.get("echo") or asked.get("num_beams", 1) > 1 or asked.get("penalty_alpha"):
+            fallback.pop("token_healing", None)
         return cls(**fallback | asked)
 
     def __attrs_post_init__(self) -> None:
@@ -111,6 +118,8 @@ class GenerationOptions:
             raise InvalidValueError(f"best_of ({self.best_of}) may not be below n ({self.n}).", "best_of")
         if 0 <= self.max_tokens < self.min_tokens:
             raise InvalidValueError(f"min_tokens may not be above max_tokens ({self.max_tokens}).", "min_tokens")
+        if self.token_healing:
+            self._refuse_beside("token_healing", "echo", "num_beams", "penalty_alpha")
         if self.mirostat_mode:
             self._refuse_beside("mirostat_mode", *_TRUNCATIONS)
         if self.num_beams > 1:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 import attrs
 
-from configs.base import Markers, ModelConfig
+from configs.base import Markers, ModelConfig, RepositoryFormat
 
 
 @attrs.frozen(kw_only=True)
@@ -18,3 +18,13 @@ class Qwen2Config(ModelConfig):
     }
     markers: tuple[Markers, ...] = (Markers("<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>"),)
     stop_tokens: tuple[str, ...] = ("<|endoftext|>", "<|im_end|>", "<|fim_pad|>", "<|repo_name|>", "<|file_sep|>")
+    repository: RepositoryFormat = RepositoryFormat(
+        name_marker="<|repo_name|>",
+        file_marker="<|file_sep|>",
+        opening=("<|repo_name|>", "{name}\n"),
+        needs_name=True,
+        file=("<|file_sep|>", "{path_line}{text}"),
+        files_in_prefix=False,
+        before_prefix=("<|file_sep|>", "{path_line}"),
+        after_prefix=(),
+    )

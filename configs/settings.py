@@ -30,7 +30,18 @@ class Settings:
     cache_mb: float | None = field(
         None, "Memory for keys and values; by default up to 2048 on a CPU, and 70% of what a GPU has free.", 0
     )
+    editor_context: int | None = field(None, "The most tokens in an editor's prompt; 1536 on a CPU, 8192 on a GPU.", 32)
+    speculation: bool = field(True, "Guess tokens from the prompt and check them together. It changes no reply.")
     max_time: float | None = field(None, "Seconds after which any reply ends.", 0)
+
+    # For the server alone
+    api_key: str | None = field(None, "A key that requests must bring.", secret=True)
+    api_keys_file: str | None = field(
+        None, "A file with a name and a key on each line, read again when it changes.", path=True
+    )
+    allowed_origins: tuple[str, ...] = field((), "Web origins that may call the server, such as https://ide.example.")
+    max_queue: int = field(128, "The most open requests; one more gets 503.", 1)
+    max_requests_per_key: int = field(32, "The most open requests with one key; one more gets 429.", 1)
 
     @classmethod
     def from_environment(cls, **given: Any) -> Self:

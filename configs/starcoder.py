@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 import attrs
 
-from configs.base import Markers, ModelConfig
+from configs.base import Markers, ModelConfig, RepositoryFormat
 
 
 @attrs.frozen(kw_only=True)
@@ -21,3 +21,10 @@ class StarCoderConfig(ModelConfig):
         Markers("<fim-prefix>", "<fim-suffix>", "<fim-middle>"),
     )
     stop_tokens: tuple[str, ...] = ("<|endoftext|>", "<fim_pad>", "<fim-pad>", "<|end|>")
+    # It was trained on one file a document, so each other file is a document of its own.
+    repository: RepositoryFormat = RepositoryFormat(
+        other_markers=("<filename>", "<|endoftext|>"),
+        file=("{path_comment}{text}", "<|endoftext|>"),
+        files_in_prefix=False,
+        after_prefix=("<filename>", "{path_line}"),
+    )

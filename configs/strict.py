@@ -17,6 +17,8 @@ from configs.errors import InvalidValueError
 
 T = TypeVar("T")
 
+MAX_ITEMS = 1 << 18
+
 _NAMES = {bool: "true or false", int: "a whole number", float: "a number", str: "a string", dict: "an object"}
 _WORDS = {"true": True, "1": True, "yes": True, "on": True, "false": False, "0": False, "no": False, "off": False}
 
@@ -52,6 +54,14 @@ def whole_text(text: str) -> str:
     return text if text.isascii() else text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
 
+def decode_text(data: bytes, name: str) -> str:
+    """UTF-8, or the UTF-16 that Windows PowerShell writes. A byte-order mark is dropped."""
+    try:
+        return data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise InvalidValueError(f"{name} is not UTF-8 text (at byte {error.start}).") from None
+
+
 def _is_number(value: Any, kind: type) -> bool:
     return isinstance(value, kind) and not isinstance(value, bool) and math.isfinite(value)  # type: ignore[arg-type]
 
@@ -59,6 +69,8 @@ def _is_number(value: Any, kind: type) -> bool:
 def _structure_tuple(value: Any, kind: Any) -> tuple[Any, ...]:
     if not isinstance(value, list | tuple):
         raise TypeError
+    if len(value) > MAX_ITEMS:
+        raise InvalidValueError(f"A list may have at most {MAX_ITEMS} items.")
     item = typing.get_args(kind)[0]
     if item is int and all(type(each) is int for each in value):  # a prompt can be a hundred thousand ids
         return tuple(value)
@@ -110,6 +122,7 @@ _converter.register_structure_hook_func(_has_origin(tuple), _structure_tuple)
 _converter.register_structure_hook_func(_has_origin(Mapping), _structure_mapping)
 _converter.register_structure_hook_func(_has_origin(Literal), _structure_literal)
 _converter.register_structure_hook_func(_is_union, _structure_union)
+_converter.register_structure_hook_func(lambda kind: kind is Any, lambda value, _: value)
 _converter.register_structure_hook_func(attrs.has, _structure_object)
 
 
@@ -141,7 +154,7 @@ def read(name: str, value: Any, kind: type[T] | Any) -> T:
 def read_fields(cls: type, given: Mapping[str, Any], ignore_unknown: bool = False) -> dict[str, Any]:
     """Checks the type of each value, and gives it under its field's own name. None stands for the default."""
     values: dict[str, Any] = {}
-    known = {name: each for each in attrs.fields(cls) for name in _names(each)}
+    known = {name: each for each in attrs.fields(cls) for name in names_of(each)}
     for name, value in given.items():
         if (attribute := known.get(name)) is None:
             if not ignore_unknown:
@@ -151,7 +164,7 @@ def read_fields(cls: type, given: Mapping[str, Any], ignore_unknown: bool = Fals
                 value = [value]
             checked: Any = read(name, value, attribute.type)
             if values.setdefault(attribute.name, checked) != checked:
-                raise InvalidValueError(f"{' and '.join(_names(attribute))} are one option, but differ here.", name)
+                raise InvalidValueError(f"{' and '.join(names_of(attribute))} are one option, but differ here.", name)
     return values
 
 
@@ -172,7 +185,7 @@ def read_environment(cls: type) -> dict[str, Any]:
     return {
         attribute.name: read_text(variable_name(name), text, attribute)
         for attribute in attrs.fields(cls)
-        for name in _names(attribute)
+        for name in names_of(attribute)
         if (text := os.environ.get(variable_name(name)))
     }
 
@@ -193,5 +206,5 @@ def read_text(source: str, text: str, attribute: "attrs.Attribute[Any]") -> Any:
     return read(source, value, attribute.type)
 
 
-def _names(attribute: "attrs.Attribute[Any]") -> tuple[str, ...]:
+def names_of(attribute: "attrs.Attribute[Any]") -> tuple[str, ...]:
     return (attribute.name, *attribute.metadata.get("aliases", ()))

@@ -21,8 +21,8 @@ class Auto(LLM):
 
     def configure(self, checkpoint: Checkpoint) -> ModelConfig:
         """Borrows the markers of a family that spells them as this tokenizer does."""
-        other: ModelConfig
-        for other in (family.config for family in families.all_families()):
+        others: list[ModelConfig] = [family.config for family in families.all_families()]
+        for other in others:
             if any(checkpoint.has_token(markers.prefix) for markers in other.markers):
                 return attrs.evolve(other, name="auto", stop_tokens=other.stop_tokens + self.config.stop_tokens)
         return self.config

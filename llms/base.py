@@ -21,12 +21,15 @@ from configs.settings import DEFAULT_MODEL, FALLBACK_MODEL, Settings
 from llms.backends.base import Backend
 from llms.backends.decoder import Decoder, NotNativeError
 from llms.editor.layout import EncoderLayout, Layout
+from llms.editor.prompting import Prompter
+from llms.editor.reading import Reader
 from llms.engine.planning import Planner
 from llms.engine.stream import Stream
 from llms.engine.task import join_events
 from llms.store import bento, families
 from llms.store.checkpoint import Checkpoint, Description
 from llms.store.importing import Origin, is_local_model
+from llms.text import chat
 from llms.text.filters import BlankLines, StopStrings, TextFilter
 from llms.text.tokenizer import Tokenizer
 
@@ -46,6 +49,8 @@ class Loaded:
     engine: Engine
     layout: Layout
     planner: Planner
+    reader: Reader
+    prompter: Prompter
 
 
 class LLM:
@@ -182,9 +187,22 @@ class LLM:
         except (TypeError, ValueError, ZeroDivisionError) as error:
             raise ModelError(f"The model is damaged: a value in its config makes no sense ({error}).") from error
         planner = Planner(
-            tokenizer=tokenizer, end_ids=end_ids, context_length=backend.context_length, max_time=self.settings.max_time
+            tokenizer=tokenizer,
+            end_ids=end_ids,
+            context_length=backend.context_length,
+            max_time=self.settings.max_time,
+            speculation=self.settings.speculation,
         )
-        loaded = Loaded(stored, Engine(backend, tokenizer), layout, planner)
+        reader = Reader([self.config, *(family.config for family in families.all_families())])
+        budget = self.settings.editor_context or (1536 if backend.device == "cpu" else 8192)
+        loaded = Loaded(
+            stored,
+            Engine(backend, tokenizer),
+            layout,
+            planner,
+            reader,
+            Prompter(layout, budget, backend.context_length),
+        )
         loaded.engine.warm_up(layout.arrange(Request("", GenerationOptions())))
         return loaded
 
@@ -218,7 +236,7 @@ class LLM:
         start = next(token for token in known if token is not None)
         if checkpoint.config.get("is_encoder_decoder"):
             return EncoderLayout(tokenizer, min(checkpoint.token_ids("decoder_start_token_id"), default=start))
-        return Layout(tokenizer, self.config.markers, start)
+        return Layout(tokenizer, start, self.config.markers, self.config.repository)
 
     def create_backend(self, checkpoint: Checkpoint) -> Backend:
         from llms.backends.choice import choose_backend
@@ -291,21 +309,22 @@ class LLM:
     def submit(self, request: Request) -> Stream:
         """Checks and tokenises a request. Every route and every method above comes through here."""
         loaded = self.loaded
-        request = given = self.apply_conventions(request)
-        options = request.options
-        if isinstance(request.prompt, str):
-            given = attrs.evolve(request, prompt=self.preprocess(request.prompt, options))
+        given = self.apply_conventions(loaded.reader.read(request))
+        options = given.options
+        if isinstance(given.prompt, str):
+            given = attrs.evolve(given, prompt=self.preprocess(given.prompt, options))
+
+        stops = (*options.stop, *(chat.end_of_turn(self.tokenizer) if given.is_chat else ()))
 
         def filters() -> list[TextFilter]:
             chain = (
                 self.postprocess(options),
-                options.stop and StopStrings(options.stop),
+                stops and StopStrings(stops),
                 options.stop_at_blank_line and BlankLines(),
             )
             return [each for each in chain if isinstance(each, TextFilter)]
 
         processors = (*self.logits_processors(options), *request.logits_processors)
-        task = loaded.planner.plan(
-            attrs.evolve(request, logits_processors=processors), loaded.layout.arrange(given), filters
-        )
-        return Stream(loaded.engine, task)
+        # Offsets count from the prompt as it was sent.
+        sent = attrs.evolve(given, prompt=request.prompt, logits_processors=processors)
+        return Stream(loaded.engine, loaded.planner.plan(sent, loaded.prompter.prompt(given), filters))

@@ -14,7 +14,7 @@ from configs.request import Request
 from llms.backends.base import Backend
 from llms.backends.decoder import NotNativeError
 from llms.base import LLM
-from llms.editor.layout import EncoderLayout, Layout
+from llms.editor.layout import EncoderLayout, Layout, Part
 from llms.engine.planning import Prompt
 from llms.store.checkpoint import Checkpoint
 from llms.text.filters import Replace, TextFilter
@@ -83,23 +83,24 @@ class _SentinelLayout(EncoderLayout):
     def fills_in_the_middle(self) -> bool:
         return self.tokenizer.added_id(_SENTINELS[0]) is not None
 
+    def shows_suffix(self, request: Request) -> bool:
+        return bool(request.suffix) and super().shows_suffix(request)
+
     def arrange_prompt(self, request: Request) -> Prompt:
-        later = (self.tokenizer.added_id(sentinel) for sentinel in _SENTINELS[1:] if self._infills(request))
+        later = (self.tokenizer.added_id(sentinel) for sentinel in _SENTINELS[1:] if self.shows_suffix(request))
         return attrs.evolve(
             super().arrange_prompt(request), end_ids=frozenset(each for each in later if each is not None)
         )
 
-    def encoder_ids(self, request: Request, text: str) -> list[int]:
-        body = self.tokenizer.encode(text, markers=request.suffix is None)
-        if self._infills(request):
-            # As ids, because a sentinel in a string swallows the indent before it.
-            body += [self.marker(_SENTINELS[0]), *self.tokenizer.encode(request.suffix or "")]
-        # A tokenizer that was built from its vocabulary alone adds neither end.
-        start = [] if request.options.add_bos_token is False else [self.tokenizer.bos_id]
-        return [token for token in (*start, *body, self.tokenizer.eos_id) if token is not None]
+    def around_cursor(self, request: Request, prefix: list[Part]) -> list[Part]:
+        return [*prefix, self.marker(_SENTINELS[0]), request.suffix or ""] if self.shows_suffix(request) else prefix
 
-    def _infills(self, request: Request) -> bool:
-        return bool(request.suffix) and request.options.fill_in_the_middle and self.fills_in_the_middle
+    # A tokenizer that was built from its vocabulary alone adds neither end by itself.
+    def start_ids(self, add_bos_token: bool | None) -> list[int]:
+        return [] if add_bos_token is False or self.tokenizer.bos_id is None else [self.tokenizer.bos_id]
+
+    def end_ids(self) -> list[int]:
+        return [] if self.tokenizer.eos_id is None else [self.tokenizer.eos_id]
 
 
 class _PrimedLayout(EncoderLayout):

@@ -1,9 +1,7 @@
 """Files that people already have: GGUF, and PEFT's LoRA."""
 
 import json
-import os
 import shutil
-import subprocess
 
 import gguf
 import peft
@@ -17,7 +15,7 @@ from llms.store import gguf_tokenizer
 from llms.store.checkpoint import Checkpoint
 from llms.text.tokenizer import Tokenizer
 from tests.conftest import SMOLLM2
-from tests.support import checkpoints
+from tests.support import checkpoints, extras
 from tests.support import vocabularies as v
 from tests.support.engines import all_logits
 from tests.support.http import serving
@@ -126,11 +124,10 @@ def test_smollm2_serves_from_gguf(tmp_path, kind, tolerance):
     path = tmp_path / f"smol-{kind}.gguf"
     if kind == "Q8_0":
         to_gguf.convert(SMOLLM2, str(path), kind)
-    elif program := shutil.which("llama-quantize", path=f"{os.environ.get('TEST_TOOLS', '')}:{os.environ['PATH']}"):
-        to_gguf.convert(SMOLLM2, str(tmp_path / "wide.gguf"))
-        subprocess.run([program, tmp_path / "wide.gguf", path, kind], check=True, capture_output=True)
     else:
-        pytest.skip("needs llama.cpp's llama-quantize")
+        program = extras.program("llama-quantize")
+        to_gguf.convert(SMOLLM2, str(tmp_path / "wide.gguf"))
+        extras.run(program, tmp_path / "wide.gguf", path, kind)
     request = {"prompt": TEXT, "echo": True, "logprobs": 0, "max_tokens": 0}
     with LLM.from_pretrained(SMOLLM2) as original, serving(original) as client:
         expected = client.complete(**request)["logprobs"]

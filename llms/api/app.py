@@ -7,28 +7,49 @@ from starlette.applications import Starlette
 from starlette.datastructures import Headers, MutableHeaders
 from starlette.exceptions import HTTPException
 from starlette.middleware import Middleware
+from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from llms.api import completions, copilot, openai
+from llms.api import chat, completions, copilot, infill, openai, openapi, playground, tgi, tokenization
+from llms.api.call import Endpoint
 from llms.api.errors import HTTPError, error_response
+from llms.api.guards import KeyInPath
 from llms.api.host import Host
 from llms.api.responses import JSONResponse
 
-ENDPOINTS = (*completions.ENDPOINTS, *copilot.ENDPOINTS, *openai.ENDPOINTS)
+_PROTOCOLS = (completions, chat, copilot, infill, tgi, tokenization, openai)
+ENDPOINTS: list[Endpoint] = [endpoint for protocol in _PROTOCOLS for endpoint in protocol.ENDPOINTS]
 
-_BENTOML_PATHS = {"/livez", "/readyz", "/healthz", "/metrics", "/schema.json"}
+_BENTOML_PATHS = {"/livez", "/readyz", "/healthz", "/schema.json"}
 
 
 def create_app(host: Host) -> Starlette:
-    routes = [Route(each.path, each.handle, methods=["POST" if each.body else "GET"]) for each in ENDPOINTS]
+    routes = [Route(each.path, each, methods=[each.method]) for each in ENDPOINTS]
     app = Starlette(
-        routes=[*routes, Route("/health", _health)],
-        middleware=[Middleware(_RequestIds)],
+        routes=[
+            *routes,
+            Route("/health", _health),
+            Route("/metrics", _metrics),
+            Route("/openapi.json", _openapi),
+            *playground.ROUTES,
+        ],
+        middleware=[
+            Middleware(
+                CORSMiddleware,
+                host.guard.origins,
+                allow_methods=["*"],
+                allow_headers=["*"],
+                expose_headers=["x-tabstop-truncated"],
+            ),
+            Middleware(_RequestIds),
+            Middleware(KeyInPath),
+        ],
         exception_handlers={HTTPException: _no_such_route},
     )
+    app.router.redirect_slashes = False
     app.state.host = host
     return app
 
@@ -48,6 +69,14 @@ def in_front_of(bentoml_app: ASGIApp, app: ASGIApp) -> ASGIApp:
 
 async def _health(request: Request) -> Response:
     return JSONResponse({"status": "ok"}) if request.app.state.host.ready else JSONResponse({"status": "loading"}, 503)
+
+
+async def _metrics(request: Request) -> Response:
+    return Response(request.app.state.host.metrics.render(), media_type="text/plain; version=0.0.4")
+
+
+async def _openapi(_: Request) -> Response:
+    return JSONResponse(openapi.describe(ENDPOINTS))
 
 
 async def _no_such_route(request: Request, error: Exception) -> Response:

@@ -1,6 +1,7 @@
 """One HTTP request to the model: its body, and the way from there to a response."""
 
-import json
+import contextlib
+import logging
 from collections.abc import Callable, Coroutine, Mapping
 from typing import Any, Generic, TypeVar
 
@@ -8,18 +9,19 @@ import attrs
 import starlette.requests
 from starlette.requests import ClientDisconnect
 from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
 
-from configs import strict
-from configs.errors import InvalidValueError
 from configs.generation import GenerationOptions
-from llms.api.errors import HTTPError, error_response
+from llms.api.body import read_body
+from llms.api.errors import error_response
 from llms.api.host import Host
+from llms.api.keys import Key
 from llms.api.responses import while_connected
 from llms.base import LLM
 
 Body = TypeVar("Body")
 
-MAX_BODY_BYTES = 8 << 20
+logger = logging.getLogger("tabstop")
 
 
 @attrs.frozen
@@ -28,6 +30,7 @@ class Call(Generic[Body]):
     llm: LLM
     route: str
     """The route's pattern. The path itself is the client's text, so it stays out of logs."""
+    key: Key | None
     body: Body
     fields: Mapping[str, Any]
     """The whole body, in which the generation options stand beside the route's own fields."""
@@ -36,7 +39,7 @@ class Call(Generic[Body]):
         return GenerationOptions.resolve(defaults, {**self.fields, **replaced}, ignore_unknown=True)
 
 
-@attrs.frozen
+@attrs.frozen(eq=False)
 class Endpoint:
     """A route that needs the model. With a body class it is a POST, and without one a GET."""
 
@@ -44,29 +47,32 @@ class Endpoint:
     answer: Callable[[Call[Any]], Coroutine[Any, Any, Response]]
     body: type | None = None
     refuse: Callable[[Exception], Response] = error_response
+    options_in: str | None = None
+    """The field of the body that holds generation options: "" for the body itself, and None if it takes none."""
 
-    async def handle(self, request: starlette.requests.Request) -> Response:
-        try:
-            fields = await _read_json(request) if self.body else {}
-            body = strict.structure(self.body, fields, ignore_unknown=True) if self.body else None
-            host: Host = request.app.state.host
-            return await while_connected(request.receive, self.answer(Call(host, host.llm, self.path, body, fields)))
-        except ClientDisconnect:
-            return Response(status_code=499)
-        except Exception as error:
-            return self.refuse(error)
+    @property
+    def method(self) -> str:
+        return "POST" if self.body else "GET"
 
+    @property
+    def route(self) -> str:
+        return self.path.replace(":path}", "}")
 
-async def _read_json(request: starlette.requests.Request) -> dict[str, Any]:
-    data = bytearray()
-    async for chunk in request.stream():
-        data += chunk
-        if len(data) > MAX_BODY_BYTES:
-            raise HTTPError(413, f"The request body may have at most {MAX_BODY_BYTES} bytes.", "body_too_large")
-    try:
-        fields = json.loads(data)
-    except (ValueError, RecursionError) as error:
-        raise InvalidValueError(f"The request body is not valid JSON: {error}.") from None
-    if not isinstance(fields, dict):
-        raise InvalidValueError("The request body must be a JSON object.")
-    return fields
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        request = starlette.requests.Request(scope, receive)
+        host: Host = request.app.state.host
+        with contextlib.ExitStack() as until_sent:
+            try:
+                key = host.guard.identify(request)
+                llm = host.llm
+                if self.body:
+                    until_sent.enter_context(host.guard.place(key))
+                body, fields = await read_body(request, self.body) if self.body else (None, {})
+                response = await while_connected(receive, self.answer(Call(host, llm, self.route, key, body, fields)))
+            except ClientDisconnect:
+                response = Response(status_code=499)
+            except Exception as error:
+                response = self.refuse(error)
+                host.metrics.record_refusal(response.status_code)
+                logger.info("%s refused with status %d", self.route, response.status_code)
+            await response(scope, receive, send)

@@ -1,6 +1,7 @@
 """OpenAI's completions."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import attrs
 from starlette.responses import Response
@@ -10,7 +11,7 @@ from configs.request import Request
 from configs.strict import field
 from llms.api import openai
 from llms.api.call import Call, Endpoint
-from llms.api.generation import Generation
+from llms.api.generation import Generation, require_few_sequences
 from llms.api.openai import Json
 from llms.engine.task import Event, Token
 
@@ -30,16 +31,17 @@ class CompletionBody(openai.OpenAIBody):
         if self.prompt == ():
             raise InvalidValueError("prompt may not be an empty list.", "prompt")
         is_one = isinstance(self.prompt, str) or isinstance(self.prompt[0], int)
+        require_few_sequences(1 if is_one else len(self.prompt))
         return [self.prompt] if is_one else self.prompt  # type: ignore[list-item, return-value]
 
 
 async def complete(call: Call[CompletionBody]) -> Response:
     """Continues a prompt, or fills in the middle before a `suffix`."""
     options = call.options(DEFAULTS)
-    return await answer(call, [Request(prompt, options, call.body.suffix) for prompt in call.body.prompts])
+    return await answer(call, lambda: [Request(prompt, options, call.body.suffix) for prompt in call.body.prompts])
 
 
-async def answer(call: Call[CompletionBody], requests: Sequence[Request]) -> Response:
+async def answer(call: Call[Any], requests: Callable[[], Sequence[Request]]) -> Response:
     generation = await Generation.prepare(call, requests)
     begun: set[int] = set()
 
@@ -49,7 +51,7 @@ async def answer(call: Call[CompletionBody], requests: Sequence[Request]) -> Res
         return {
             "index": event.index,
             "text": event.text,
-            "logprobs": None if requests[0].options.logprobs is None else _logprobs(event.tokens),
+            "logprobs": None if generation.requests[0].options.logprobs is None else _logprobs(event.tokens),
             "finish_reason": event.finish_reason,
             **openai.token_ids(generation, event, first),
         }
@@ -73,4 +75,4 @@ def _top(token: Token) -> dict[str, float | None]:
     return top
 
 
-ENDPOINTS = (Endpoint("/v1/completions", complete, CompletionBody),)
+ENDPOINTS = (Endpoint("/v1/completions", complete, CompletionBody, options_in=""),)

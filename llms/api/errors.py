@@ -8,6 +8,8 @@ from llms.api.responses import JSONResponse
 
 logger = logging.getLogger("tabstop")
 
+HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}, 503: {"retry-after": "1"}}
+
 
 class HTTPError(TabstopError):
     """A refusal that has its own status."""
@@ -48,4 +50,4 @@ def error_body(error: Exception) -> dict[str, Any]:
 
 def error_response(error: Exception) -> JSONResponse:
     status = status_of(error)
-    return JSONResponse(error_body(error), status, {"retry-after": "1"} if status == 503 else None)
+    return JSONResponse(error_body(error), status, HEADERS.get(status))

@@ -1,19 +1,23 @@
 """Runs a call's requests, and gives their events as one stream."""
 
+from __future__ import annotations
+
 import asyncio
 import contextlib
 import functools
 import logging
+import math
 import time
 from collections.abc import AsyncGenerator, Callable, Iterable, Sequence
-from typing import Any, Self
+from typing import Any
 
 import attrs
 
-from configs.errors import InvalidValueError
+from configs.errors import GenerationError, InvalidValueError
 from configs.request import Request
 from llms.api.call import Call
 from llms.api.errors import error_body
+from llms.api.keys import Key
 from llms.api.overrides import submit
 from llms.api.responses import EventStream
 from llms.engine.stream import Stream
@@ -22,6 +26,8 @@ from llms.engine.task import Event, Usage, join_events
 logger = logging.getLogger("tabstop")
 
 MAX_SEQUENCES = 256
+# A stream whose client falls this many events behind is ended, so that it cannot fill the memory.
+MAX_UNREAD_EVENTS = 4096
 
 
 class Generation:
@@ -33,13 +39,21 @@ class Generation:
         self._choices = [stream for stream in streams for _ in range(stream.task.options.n)]
 
     @classmethod
-    async def prepare(cls, call: Call[Any], requests: Sequence[Request]) -> Self:
+    async def prepare(cls, call: Call[Any], make_requests: Callable[[], Sequence[Request]]) -> Generation:
         """Checks every request before any of them starts."""
-        count = sum(max(each.options.n, each.options.best_of or 1, each.options.num_beams) for each in requests)
-        if count > MAX_SEQUENCES:
-            raise InvalidValueError(f"Prompts times choices may be at most {MAX_SEQUENCES}, not {count}.", "n")
-        # On a thread, so that tokenising a large prompt stalls no other stream.
-        return cls(call, requests, await asyncio.to_thread(lambda: [submit(call.llm, each) for each in requests]))
+
+        def check_and_tokenise() -> Generation:
+            requests = [_salted(request, call.key) for request in make_requests()]
+            widths = (max(each.options.n, each.options.best_of or 1, each.options.num_beams) for each in requests)
+            require_few_sequences(sum(widths))
+            return cls(call, requests, [submit(call.llm, each) for each in requests])
+
+        # On a thread, so that a large prompt stalls no other stream.
+        return await asyncio.to_thread(check_and_tokenise)
+
+    @property
+    def headers(self) -> dict[str, str]:
+        return {"x-tabstop-truncated": "true"} if any(stream.task.truncated for stream in self.streams) else {}
 
     def stream_of(self, choice: int) -> Stream:
         return self._choices[choice]
@@ -65,7 +79,7 @@ class Generation:
         self, chunks: Callable[[Event], Iterable[Any]], closing: Callable[[], Iterable[Any]] = tuple
     ) -> EventStream:
         """Waits for the first event, so that an early failure still gets its own HTTP status."""
-        events = self._events()
+        events = self._events(MAX_UNREAD_EVENTS)
         first = await anext(events)
 
         async def items() -> AsyncGenerator[Any, None]:
@@ -81,12 +95,15 @@ class Generation:
                 except Exception as error:
                     yield error_body(error)
 
-        return EventStream(items())
+        return EventStream(items(), self.headers)
 
-    async def _events(self) -> AsyncGenerator[Event, None]:
+    async def _events(self, most_unread: float = math.inf) -> AsyncGenerator[Event, None]:
         loop, inbox = asyncio.get_running_loop(), asyncio.Queue[tuple[int, Event | Exception]]()
 
         def deliver(first_index: int, item: Event | Exception) -> None:
+            if inbox.qsize() >= most_unread:
+                self._cancel()
+                item = GenerationError(f"The client fell more than {most_unread} events behind.")
             with contextlib.suppress(RuntimeError):  # the server is shutting down
                 loop.call_soon_threadsafe(inbox.put_nowait, (first_index, item))
 
@@ -105,14 +122,29 @@ class Generation:
             outcome = "failed"
             raise
         finally:
-            for stream in self.streams:
-                stream.cancel()
+            self._cancel()
             self._log(outcome)
 
+    def _cancel(self) -> None:
+        for stream in self.streams:
+            stream.cancel()
+
     def _log(self, outcome: str) -> None:
-        usage = self.usage
+        call, usage = self.call, self.usage
+        call.host.metrics.record(call.route, outcome, usage)
         logger.info(
-            "%s %s: %d tokens in, %d cached, %d out, wait %.0f ms, %.1f tokens/s, seed %s",
-            *(self.call.route, outcome, usage.prompt_tokens, usage.cached_tokens, usage.completion_tokens),
-            *(1000 * usage.wait, usage.tokens_per_second, usage.seed),
+            "%s %s: %d tokens in, %d cached, %d out, wait %.0f ms, %.1f tokens/s, seed %s%s",
+            *(call.route, outcome, usage.prompt_tokens, usage.cached_tokens, usage.completion_tokens),
+            *(1000 * usage.wait, usage.tokens_per_second, usage.seed, f", key {call.key.name}" if call.key else ""),
         )
+
+
+def require_few_sequences(count: int) -> None:
+    if count > MAX_SEQUENCES:
+        raise InvalidValueError(f"Prompts times choices may be at most {MAX_SEQUENCES}, not {count}.", "n")
+
+
+def _salted(request: Request, key: Key | None) -> Request:
+    if key is None:
+        return request
+    return attrs.evolve(request, options=attrs.evolve(request.options, cache_salt=key.salt(request.options.cache_salt)))

@@ -1,5 +1,6 @@
 """The model that a server holds, from before it is loaded until the server stops."""
 
+import functools
 import logging
 import os
 import shlex
@@ -8,6 +9,9 @@ import threading
 from typing import NoReturn
 
 from configs.errors import TabstopError, UnavailableError
+from configs.settings import Settings
+from llms.api.guards import Guard
+from llms.api.metrics import Metrics
 from llms.api.responses import to_json
 from llms.base import LLM
 
@@ -19,7 +23,13 @@ ADDRESS_VARIABLE = "_TABSTOP_ADDRESS"
 
 class Host:
     def __init__(self, llm: LLM | None = None) -> None:
+        """Without a model, `start` loads the one that the environment names."""
         self._llm = llm
+        self.metrics = Metrics(self._gauges)
+
+    @functools.cached_property
+    def guard(self) -> Guard:
+        return Guard(self._llm.settings if self._llm else Settings.from_environment())
 
     @property
     def ready(self) -> bool:
@@ -39,6 +49,22 @@ class Host:
     def stop(self) -> None:
         if self._llm:
             self._llm.close()
+
+    def _gauges(self) -> dict[str, tuple[str, float]]:
+        scheduler = self._llm.loaded.engine.scheduler if self._llm else None
+        cache = scheduler.cache if scheduler else None
+        return {
+            "queue_length": ("Open requests, running or waiting.", self.guard.open_requests),
+            "waiting_sequences": (
+                "Sequences that wait for room in the batch or the cache.",
+                len(scheduler.waiting) if scheduler else 0,
+            ),
+            "cache_pages": ("The cache's pages.", cache.count if cache else 0),
+            "cache_pages_in_use": (
+                "The pages that running sequences hold.",
+                cache.count - cache.available if cache else 0,
+            ),
+        }
 
     def _load(self) -> None:
         try:
@@ -63,9 +89,10 @@ def _exit(message: str, delay: float = 0) -> NoReturn:
 def _welcome(llm: LLM) -> str:
     address, backend = os.environ.get(ADDRESS_VARIABLE, "http://127.0.0.1:3000"), llm.backend
     example = shlex.quote(to_json({"prompt": "def fibonacci(n):", "max_tokens": 48, "temperature": 0}))
+    key = ' -H "authorization: Bearer $KEY"' if llm.settings.api_key or llm.settings.api_keys_file else ""
     return (
-        f"\ntabstop is ready at {address}\n"
+        f"\ntabstop is ready at {address}, which has a playground\n"
         f"  model    {llm.name} ({llm.config.name}, {backend.context_length} tokens of context)\n"
         f"  backend  {backend.name}, {backend.precision}, {backend.device}, {backend.threads} threads\n"
-        f"  try      curl {address}/v1/completions -d {example}\n"
+        f"  try      curl {address}/v1/completions{key} -d {example}\n"
     )

@@ -55,7 +55,7 @@ async def reply(
     }
     if not body.stream:
         choices = [choice(event) for event in await generation.collect()]
-        return JSONResponse(head | {"choices": choices, "usage": _usage(generation)})
+        return JSONResponse(head | {"choices": choices, "usage": _usage(generation)}, headers=generation.headers)
     if (options.best_of or 0) > options.n:
         raise InvalidValueError("best_of cannot be combined with stream.", "best_of")
     counted = body.stream_options.include_usage
@@ -71,7 +71,7 @@ def token_ids(generation: Generation, event: Event, first: bool) -> Json:
     if not task.options.return_token_ids:
         return {}
     given = {"prompt_token_ids": task.prompt} | ({"encoder_token_ids": task.encoder_ids} if task.encoder_ids else {})
-    return {"token_ids": [token.id for token in event.tokens]} | (given if first else {})
+    return {"token_ids": event.written_ids} | (given if first else {})
 
 
 def _usage(generation: Generation) -> Json:

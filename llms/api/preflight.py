@@ -1,6 +1,7 @@
 """What happens in BentoML's supervisor, before the port opens."""
 
 import ipaddress
+import logging
 import os
 import socket
 import sys
@@ -9,18 +10,28 @@ import click
 
 from configs.errors import TabstopError
 from configs.generation import GenerationOptions
+from configs.settings import DEFAULT_MODEL, Settings
+from llms.api.guards import is_loopback
 from llms.api.host import ADDRESS_VARIABLE
+from llms.api.keys import Keys
 from llms.base import LLM
 
+logger = logging.getLogger("tabstop")
 
-def prepare_to_serve() -> None:
+
+def prepare_to_serve(is_bento: bool) -> None:
     """Checks the port and the settings, and imports the model. A mistake ends the command with one sentence."""
     # Without this, a worker that cannot load its model is restarted for ever.
     os.environ["BENTOML_CONTAINERIZED"] = "true"
+    if is_bento:
+        os.environ.setdefault("TABSTOP_MODEL", DEFAULT_MODEL)  # a model that is named never falls back
     try:
+        has_keys = Keys(Settings.from_environment()).required
         if context := click.get_current_context(silent=True):
             host, port = context.params.get("host") or "0.0.0.0", context.params.get("port") or 3000
             os.environ[ADDRESS_VARIABLE] = _claimable_address(host, port)
+            if not has_keys and not is_loopback(host):
+                logger.warning("Listening on %s without an API key: anyone who can reach it can use the model.", host)
         GenerationOptions.resolve({}, {})
         llm = LLM.for_model()
         llm.import_model()

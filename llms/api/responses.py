@@ -12,6 +12,9 @@ from starlette.types import Receive, Scope, Send
 
 T = TypeVar("T")
 
+# A client that reads nothing for this long loses its stream, and with it its place in the queue.
+WRITE_SECONDS = 60
+
 # llama.vim drops a reply that has a space after a colon. ASCII keeps U+2028 from looking like a line end.
 to_json = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
 
@@ -34,16 +37,18 @@ class EventStream(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
-        with contextlib.suppress(ClientDisconnect):
+        with contextlib.suppress(ClientDisconnect, TimeoutError):
             await while_connected(receive, self._send_items(send))
-        await send({"type": "http.response.body"})
 
     async def _send_items(self, send: Send) -> None:
         async with contextlib.aclosing(self._items):
             async for item in self._items:
                 # twinny loses an event that holds "data:" a second time.
                 line = item if isinstance(item, str) else to_json(item).replace("data:", "data\\u003a")
-                await send({"type": "http.response.body", "body": f"data: {line}\n\n".encode(), "more_body": True})
+                async with asyncio.timeout(WRITE_SECONDS):
+                    await send({"type": "http.response.body", "body": f"data: {line}\n\n".encode(), "more_body": True})
+        async with asyncio.timeout(WRITE_SECONDS):
+            await send({"type": "http.response.body"})
 
 
 async def while_connected(receive: Receive, work: Coroutine[Any, Any, T]) -> T:

@@ -3,6 +3,7 @@
 import json
 import os
 import sys
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -15,22 +16,31 @@ from configs.settings import Settings
 PROJECT = Path(llms.__file__).parent.parent
 
 
-def serve(host: str, port: int, given: dict[str, Any]) -> NoReturn:
-    environment = os.environ | {"BENTOML_DO_NOT_TRACK": "true"} | as_variables(Settings.from_environment(**given))
+def bentoml_command(*arguments: str) -> list[str]:
     # -P keeps the user's folder off the import path, where a file such as click.py would be run.
-    command = [sys.executable, "-P", "-m", "bentoml", "serve", "service:Tabstop", "--working-dir", str(PROJECT)]
-    address = ["--host", "127.0.0.1" if host == "localhost" else host, "--port", str(port)]
-    os.execve(sys.executable, [*command, *address], environment)
+    return [sys.executable, "-P", "-m", "bentoml", *arguments]
 
 
-def as_variables(settings: Settings) -> dict[str, str]:
-    variables = {}
-    for field in attrs.fields(Settings):
-        value = getattr(settings, field.name)
-        if value is None:
-            continue
-        # The server runs in another folder.
-        if field.metadata.get("path") and (value.startswith((".", "~")) or os.path.exists(value)):
-            value = os.path.abspath(os.path.expanduser(value))
-        variables[strict.variable_name(field.name)] = value if isinstance(value, str) else json.dumps(value)
-    return variables
+def serve(host: str, port: int, variables: Mapping[str, str]) -> NoReturn:
+    address = ("--host", "127.0.0.1" if host == "localhost" else host, "--port", str(port))
+    command = bentoml_command("serve", "service:Tabstop", "--working-dir", str(PROJECT), *address)
+    os.execve(sys.executable, command, os.environ | variables)
+
+
+def as_variables(values: Mapping[str, Any]) -> dict[str, str]:
+    paths = {field.name for field in attrs.fields(Settings) if field.metadata.get("path")}
+    return {
+        strict.variable_name(name): _absolute(value)
+        if name in paths
+        else value
+        if isinstance(value, str)
+        else json.dumps(value)
+        for name, value in values.items()
+        if value not in (None, (), [])
+    }
+
+
+def _absolute(name: str) -> str:
+    """The server runs in another folder. A hub id or an alias stays as it is."""
+    is_path = name.startswith((".", "~")) or os.path.isfile(name) or any(Path(name).glob("*.json"))
+    return os.path.abspath(os.path.expanduser(name)) if is_path else name

@@ -3,16 +3,21 @@
 import logging
 import os
 import sys
+from pathlib import Path
 from typing import Any
 
+import attrs
 import click
 
 import llms
 from configs.errors import TabstopError
 from configs.generation import GenerationOptions
 from configs.settings import Settings
+from configs.strict import decode_text
 from llms.cli import launch
 from llms.cli.flags import flags_for, take
+
+_SERVER_ONLY = ("max_time", "api_key", "api_keys_file", "allowed_origins", "max_queue", "max_requests_per_key")
 
 
 class _Commands(click.Group):
@@ -36,9 +41,11 @@ def main() -> None:
 @click.option("--host", default="127.0.0.1", envvar="TABSTOP_HOST", show_default=True, help="The address to listen on.")
 @click.option("--port", default=3000, envvar="TABSTOP_PORT", show_default=True, type=click.IntRange(1, 65535))
 @flags_for(Settings)
+@flags_for(GenerationOptions, "anchor")
 def serve(name: str | None, host: str, port: int, **flags: Any) -> None:
     """Serve a model over HTTP."""
-    launch.serve(host, port, take(Settings, flags) | ({"model": name} if name else {}))
+    settings = Settings.from_environment(**take(Settings, flags) | ({"model": name} if name else {}))
+    launch.serve(host, port, launch.as_variables(attrs.asdict(settings) | take(GenerationOptions, flags)))
 
 
 @main.command("import")
@@ -47,6 +54,23 @@ def serve(name: str | None, host: str, port: int, **flags: Any) -> None:
 def import_(name: str, **flags: Any) -> None:
     """Save a model to the Bento store, and print its tag."""
     click.echo(llms.LLM.for_model(name, **take(Settings, flags)).import_model(refresh=True).tag)
+
+
+@main.command()
+@click.argument("name", metavar="MODEL")
+@click.option(
+    "--package", "packages", multiple=True, help="One more requirement for the image, such as a family's package."
+)
+@click.option("--base-image", help="The image to start from, in place of python:slim.")
+@flags_for(Settings, without=("model", "api_key", "api_keys_file"))
+def build(name: str, packages: tuple[str, ...], base_image: str | None, **flags: Any) -> None:
+    """Build a Bento that holds a model, and print its tag. Other flags become its default settings."""
+    from llms.cli import building
+
+    settings = take(Settings, flags)
+    llm = llms.LLM.for_model(name, **settings)
+    kept = {key: value for key, value in settings.items() if key not in llm.import_kwargs}
+    click.echo(building.build(str(llm.import_model().tag), launch.as_variables(kept), packages, base_image))
 
 
 @main.command()
@@ -60,13 +84,13 @@ def models() -> None:
 @main.command()
 @click.argument("prompt", required=False)
 @click.option("--suffix", help="The text after the cursor.")
-@flags_for(Settings, without=("max_time",))
+@flags_for(Settings, without=_SERVER_ONLY)
 @flags_for(GenerationOptions, "max_tokens", "max_time", "stop", "temperature", "top_k", "top_p", "seed", "echo")
 def complete(prompt: str | None, suffix: str | None, **flags: Any) -> None:
     """Print one completion of PROMPT, or of standard input."""
     options = take(GenerationOptions, flags)
     GenerationOptions.resolve({}, options)  # a mistake should show before the model loads
-    text = _read_standard_input() if prompt in (None, "-") else prompt
+    text = decode_text(sys.stdin.buffer.read(), "Standard input") if prompt in (None, "-") else prompt
     with llms.LLM.from_pretrained(**take(Settings, flags)) as llm:
         if type(llm).generate is llms.LLM.generate:
             pieces = (event.text for event in llm.stream(text, suffix=suffix, **options))
@@ -79,9 +103,37 @@ def complete(prompt: str | None, suffix: str | None, **flags: Any) -> None:
         click.echo()
 
 
-def _read_standard_input() -> str:
-    data = sys.stdin.buffer.read()
-    try:
-        return data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise TabstopError(f"Standard input is not UTF-8 text (at byte {error.start}).") from None
+@main.command("eval")
+@click.argument("source", metavar="FILE|FOLDER", type=click.Path(exists=True, path_type=Path))
+@click.option(
+    "--compare", multiple=True, type=click.Choice(["healing", "anchor", "precision"]), help="Try this both ways."
+)
+@click.option("--limit", type=click.IntRange(1), help="The most cases. By default all of a file's, or 100 holes.")
+@click.option(
+    "--cut", type=click.Choice(["word", "line"]), default="word", help="A hole starts in mid-word, or after the indent."
+)
+@click.option("--glob", "pattern", help="Which of a folder's files to use. By default, those of common languages.")
+@click.option(
+    "--samples", type=click.Path(dir_okay=False, path_type=Path), help="Write completions for HumanEval's scorer."
+)
+@flags_for(Settings, without=_SERVER_ONLY)
+@flags_for(GenerationOptions, "max_tokens", "temperature", "seed", "token_healing", "anchor", "fill_in_the_middle")
+def evaluate(
+    source: Path,
+    compare: tuple[str, ...],
+    limit: int | None,
+    cut: str,
+    pattern: str | None,
+    samples: Path | None,
+    **flags: Any,
+) -> None:
+    """Measure suggestions on HumanEval-style JSONL, or on holes cut from a folder of code. No generated code is run."""
+    from llms.cli import cases, evaluation
+
+    options = take(GenerationOptions, flags)
+    GenerationOptions.resolve({}, options)
+    if source.is_dir():
+        chosen = cases.cut_holes(source, limit or 100, cut == "word", pattern, options.get("seed", 0))
+    else:
+        chosen = cases.read_tasks(source)[:limit]
+    evaluation.report(chosen, take(Settings, flags), options, compare, samples)

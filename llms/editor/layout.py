@@ -1,28 +1,60 @@
-"""Where a model's start token and markers go. Ids are joined, never strings, so a user's text stays text."""
+"""Where a model's start token, markers and other files go. Ids are joined, so a user's text stays text."""
 
+import itertools
 from collections.abc import Iterable
+from pathlib import PurePosixPath
 
 import attrs
 
-from configs.base import Markers
+from configs.base import Markers, RepositoryFormat
 from configs.errors import InvalidValueError
-from configs.request import Request
+from configs.request import Editor, Request
 from llms.engine.planning import Prompt
 from llms.text.tokenizer import Tokenizer
+
+# Text, or a marker's id.
+Part = str | int
+
+_HASH_COMMENTS = {
+    "",
+    ".py",
+    ".pyi",
+    ".rb",
+    ".sh",
+    ".pl",
+    ".r",
+    ".jl",
+    ".ex",
+    ".nix",
+    ".toml",
+    ".yaml",
+    ".yml",
+    ".md",
+    ".txt",
+}
+_PLAIN = RepositoryFormat()
 
 
 class Layout:
     """For a decoder. A family whose prompts look different subclasses it."""
 
-    def __init__(self, tokenizer: Tokenizer, markers: Iterable[Markers], document_start: int) -> None:
-        self.tokenizer = tokenizer
-        self._document_start = document_start
-        complete = (each for each in markers if all(tokenizer.added_id(one) is not None for one in each.spellings))
-        self.markers = next(complete, None)
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        document_start: int,
+        markers: Iterable[Markers] = (),
+        repository: RepositoryFormat = _PLAIN,
+    ) -> None:
+        self.tokenizer, self.document_start = tokenizer, document_start
+        self.markers = next((each for each in markers if self._has(each.spellings)), None)
+        self._repository = repository if self._has(repository.spellings) else _PLAIN
 
     @property
     def fills_in_the_middle(self) -> bool:
         return self.markers is not None
+
+    def shows_suffix(self, request: Request) -> bool:
+        return request.suffix is not None and request.options.fill_in_the_middle and self.fills_in_the_middle
 
     def arrange(self, request: Request) -> Prompt:
         if request.suffix is not None and (request.options.echo or not isinstance(request.prompt, str)):
@@ -35,51 +67,88 @@ class Layout:
         return attrs.evolve(prompt, ids=[*prompt.ids, *scored], scored=len(scored))
 
     def arrange_prompt(self, request: Request) -> Prompt:
+        body = self.body(request)
+        start = self.start_ids(request.options.add_bos_token) if isinstance(request.prompt, str) else []
+        if start and body[: len(start)] == start:
+            start = []
+        return Prompt(ids=start + body, lead=len(start)) if start or body else Prompt(ids=[self.document_start], lead=1)
+
+    def body(self, request: Request) -> list[int]:
+        """The prompt without a start token."""
         if not isinstance(request.prompt, str):
-            return self._started([], request.prompt)
-        if request.suffix is None:
-            body = self.tokenizer.encode(request.prompt, markers=True)
-        elif request.options.fill_in_the_middle:
-            body = self.infill(request.prompt, request.suffix)
-        else:
-            body = self.tokenizer.encode(request.prompt)
-        start = self.start_ids(request.options.add_bos_token)
-        return self._started([] if body[: len(start)] == start else start, body)
+            return list(request.prompt)
+        if request.is_chat:
+            return self.tokenizer.encode_escaped(request.prompt)
+        if request.suffix is None and request.editor is None:
+            return self.tokenizer.encode(request.prompt, markers=True)
+        before, inside = self._context(request.editor or Editor())
+        return self._encode([*before, *self.around_cursor(request, [*inside, request.prompt])])
+
+    def around_cursor(self, request: Request, prefix: list[Part]) -> list[Part]:
+        """`prefix` ends with the text before the cursor."""
+        if not self.markers or not self.shows_suffix(request):
+            return prefix
+        opening, hole, middle = map(self.marker, self.markers.spellings)
+        # What follows the anchor is given as the start of the middle, so typing changes only the prompt's end.
+        text = str(prefix[-1])
+        anchor = len(text) if request.anchor is None else request.anchor
+        return [opening, *prefix[:-1], text[:anchor], hole, request.suffix or "", middle, text[anchor:]]
 
     def start_ids(self, add_bos_token: bool | None) -> list[int]:
         if add_bos_token is None:
             return self.tokenizer.start_ids
-        return self.tokenizer.start_ids or [self._document_start] if add_bos_token else []
-
-    def infill(self, prefix: str, suffix: str) -> list[int]:
-        before = self.tokenizer.encode(prefix)
-        if not self.markers:
-            return before
-        opening, hole, middle = map(self.marker, self.markers.spellings)
-        return [opening, *before, hole, *self.tokenizer.encode(suffix, continues=True), middle]
+        return (self.tokenizer.start_ids or [self.document_start]) if add_bos_token else []
 
     def marker(self, spelling: str) -> int:
-        if (token := self.tokenizer.added_id(spelling)) is None:
-            raise InvalidValueError(f"This model's tokenizer has no {spelling}.", "suffix")
+        token = self.tokenizer.added_id(spelling)
+        assert token is not None, spelling
         return token
 
-    def _started(self, start: list[int], body: Iterable[int]) -> Prompt:
-        ids = [*start, *body]
-        return Prompt(ids=ids, lead=len(start)) if ids else Prompt(ids=[self._document_start], lead=1)
+    def _has(self, spellings: Iterable[str]) -> bool:
+        return all(self.tokenizer.added_id(spelling) is not None for spelling in spellings)
+
+    def _context(self, editor: Editor) -> tuple[list[Part], list[Part]]:
+        """What goes before the prefix marker, and what goes just after it."""
+        if not (editor.files or editor.path):
+            return [], []
+        form = self._repository
+        before = self._filled(form.opening, editor.repository, "", "") if editor.repository or form.needs_name else []
+        files = [part for file in editor.files for part in self._filled(form.file, "", file.path, file.text)]
+        current = self._filled(form.before_prefix, "", editor.path, "")
+        header = self._filled(form.after_prefix, "", editor.path, "") if editor.path else []
+        return (before + current, files + header) if form.files_in_prefix else (before + files + current, header)
+
+    def _filled(self, template: tuple[str, ...], name: str, path: str, text: str) -> list[Part]:
+        comment = "#" if PurePosixPath(path).suffix.lower() in _HASH_COMMENTS else "//"
+        values = {
+            "name": name or "project",
+            "path_line": path and f"{path}\n",
+            "path_comment": path and f"{comment} {path}\n",
+            "text": text if text.endswith("\n") else f"{text}\n",
+        }
+        return [self.marker(part) if part in self._repository.spellings else part.format(**values) for part in template]
+
+    def _encode(self, parts: list[Part]) -> list[int]:
+        """Text between two markers is tokenised as one. Only the first text gets a tokenizer's implicit space."""
+        ids: list[int] = []
+        for kind, run in itertools.groupby(parts, type):
+            if kind is str:
+                ids += self.tokenizer.encode("".join(map(str, run)), continues=len(ids) > 1)
+            else:
+                ids += map(int, run)
+        return ids
 
 
 class EncoderLayout(Layout):
-    """The prompt goes to the encoder, and the decoder starts from one token."""
-
-    def __init__(self, tokenizer: Tokenizer, decoder_start: int) -> None:
-        super().__init__(tokenizer, (), decoder_start)
+    """The prompt goes to the encoder, and the decoder starts from `document_start` alone."""
 
     def arrange_prompt(self, request: Request) -> Prompt:
         if request.options.echo:
             raise InvalidValueError("echo needs a model with no encoder; `LLM.score` works on this one.", "echo")
-        ids = list(request.prompt) if not isinstance(request.prompt, str) else self.encoder_ids(request, request.prompt)
-        return Prompt(ids=[self._document_start], encoder_ids=ids or [self._document_start], lead=1)
+        ids = self.body(request)
+        if isinstance(request.prompt, str):
+            ids = [*self.start_ids(request.options.add_bos_token), *ids, *self.end_ids()]
+        return Prompt(ids=[self.document_start], encoder_ids=ids or [self.document_start], lead=1)
 
-    def encoder_ids(self, request: Request, text: str) -> list[int]:
-        body = self.tokenizer.encode(text, markers=request.suffix is None)
-        return [*self.start_ids(request.options.add_bos_token), *body, *self.tokenizer.end_ids]
+    def end_ids(self) -> list[int]:
+        return self.tokenizer.end_ids

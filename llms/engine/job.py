@@ -66,7 +66,7 @@ class Job(abc.ABC):
             self._echoed = [self._describe(token) for token in unscored]
             last = task.echo_from + len(self._echoed) - 1
         logits_from = 0 if self.wants_hidden else last
-        self._sequences.append(self._scheduler.add(self.number, list(task.prompt), logits_from, task.salt))
+        self._sequences.append(self._scheduler.add(self.number, list(task.prompt), logits_from, task.salt, task.urgent))
 
     def read(self, work: Work, logits: torch.Tensor, hidden: torch.Tensor | None) -> None:
         """Takes in one sequence's share of a step: a row for each position that wanted one."""
@@ -74,8 +74,8 @@ class Job(abc.ABC):
         self._scheduler.record(sequence, work.stop)
         if self._first_token is None:
             self._prompt_computed, self._prompt_run = work.stop, self._prompt_run + work.stop - work.start
-        if not all(map(rows.all_finite, logits)):
-            raise GenerationError("The model's logits are not finite; try a wider precision, such as float32.")
+        for row in logits[: len(logits) - len(work.draft)]:
+            require_finite(row)
 
         inside = range(sequence.logits_from, min(work.stop, len(prompt) - 1))
         sequence.logits_from = max(sequence.logits_from, work.stop)
@@ -131,3 +131,8 @@ class Job(abc.ABC):
             self.close()
             event = attrs.evolve(event, usage=self.usage)
         self.deliver(event)
+
+
+def require_finite(row: torch.Tensor) -> None:
+    if not rows.all_finite(row):
+        raise GenerationError("The model's logits are not finite; try a wider precision, such as float32.")

@@ -4,6 +4,7 @@ Pages form a tree for each salt: a page's keys are right only after the tokens o
 """
 
 import bisect
+import itertools
 import operator
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
@@ -18,9 +19,11 @@ class Page:
     parent: Hashable = None
     """The page before it, or the salt. A page is in the tree exactly when it has tokens."""
     users: int = 0
+    written_at: int = 0
 
 
 _by_tokens = operator.attrgetter("tokens")
+_by_age = operator.attrgetter("written_at")
 
 
 class PageCache:
@@ -28,6 +31,7 @@ class PageCache:
         self.count, self.size = count, size
         self._copy = copy
         self._never_used = 0
+        self._clock = itertools.count()
         self._empty: list[Page] = []
         # Least recently used first. A sequence lets go of its last page first, so no parent precedes its child.
         self._idle: OrderedDict[Page, None] = OrderedDict()
@@ -57,6 +61,22 @@ class PageCache:
             pages.append(best)
             length += common
         return pages, length
+
+    def continuation(self, salt: Hashable, tokens: list[int], limit: int) -> list[int]:
+        """Up to `limit` tokens that followed `tokens` in the latest sequence that had them all."""
+        whole = len(tokens) // self.size
+        pages, length = self.match(salt, tokens, whole * self.size)
+        if length < whole * self.size:
+            return []
+        parent, begun, found = pages[-1] if pages else salt, tokens[length:], list[int]()
+        while len(found) < limit:
+            longer = (page for page in self._children.get(parent, ()) if len(page.tokens) > len(begun))
+            page = max((each for each in longer if each.tokens[: len(begun)] == begun), key=_by_age, default=None)
+            if page is None:
+                break
+            found += page.tokens[len(begun) :]
+            parent, begun = page, []
+        return found[:limit]
 
     def hold(self, pages: Sequence[Page]) -> None:
         for page in pages:
@@ -122,7 +142,7 @@ class PageCache:
 
     def _place(self, page: Page, parent: Hashable, tokens: list[int]) -> None:
         self._clear(page)
-        page.parent, page.tokens = parent, tokens
+        page.parent, page.tokens, page.written_at = parent, tokens, next(self._clock)
         bisect.insort_left(self._children.setdefault(parent, []), page, key=_by_tokens)
 
     def _clear(self, page: Page) -> Page:

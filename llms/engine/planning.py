@@ -12,6 +12,8 @@ from llms.engine.task import Task
 from llms.text.filters import TextFilter
 from llms.text.tokenizer import Tokenizer
 
+_LONGEST_WORD = 256
+
 
 @attrs.frozen(kw_only=True)
 class Prompt:
@@ -23,6 +25,13 @@ class Prompt:
     """How many of the first ids tabstop added, such as a start token. They are neither echoed nor truncated."""
     end_ids: frozenset[int] = frozenset()
     """Tokens that end this reply, beside the model's usual ones."""
+    taken_back: Sequence[int] = ()
+    """The tokens that healing removed from the end."""
+    is_fitted: bool = False
+    """It is an editor's, and has been trimmed to its own budget."""
+    truncated: bool = False
+    endings: Callable[[], Sequence[TextFilter]] = tuple
+    """Filters that come after all others."""
     scored: int = 0
     """How many of the last ids are a continuation to score."""
 
@@ -33,10 +42,11 @@ class Planner:
     end_ids: frozenset[int]
     context_length: int
     max_time: float | None = None
+    speculation: bool = True
 
     def plan(self, request: Request, prompt: Prompt, filters: Callable[[], Sequence[TextFilter]]) -> Task:
         options = request.options
-        if options.truncation_length:
+        if options.truncation_length and not prompt.is_fitted:
             prompt = self._truncate(prompt, options)
         needed = max(len(prompt.ids), len(prompt.encoder_ids or ()))
         if needed > self.context_length:
@@ -60,9 +70,14 @@ class Planner:
             bias=self._bias(options),
             echo_from=echo_from,
             first_offset=0 if options.echo else self._length(request.prompt),
-            starts_text=(len(prompt.ids) if echo_from is None else echo_from) <= prompt.lead,
+            starts_text=not prompt.taken_back and (len(prompt.ids) if echo_from is None else echo_from) <= prompt.lead,
+            taken_back=prompt.taken_back,
+            longest=len(prompt.ids) + room,
+            truncated=prompt.truncated,
+            urgent=prompt.is_fitted,
+            speculation=self.speculation,
             max_time=min(limits, default=None),
-            filters=filters,
+            filters=lambda: [*filters(), *prompt.endings()],
             logits_processors=request.logits_processors,
             stopping_criteria=request.stopping_criteria,
         )
@@ -74,14 +89,11 @@ class Planner:
         return distinct
 
     def _truncate(self, prompt: Prompt, options: GenerationOptions) -> Prompt:
+        ids = _keep_end(prompt.ids, prompt.lead, prompt_room(options, self.context_length))
         limit = min(options.truncation_length or self.context_length, self.context_length)
-        if prompt.encoder_ids is not None:
-            read = _keep_end(prompt.encoder_ids, len(self.tokenizer.start_ids), limit)
-            return attrs.evolve(prompt, ids=_keep_end(prompt.ids, prompt.lead, limit), encoder_ids=read)
-        # A reply that would leave the prompt nothing gets half.
-        reply = limit if options.max_tokens < 0 else options.max_tokens
+        read = prompt.encoder_ids and _keep_end(prompt.encoder_ids, len(self.tokenizer.start_ids), limit)
         return attrs.evolve(
-            prompt, ids=_keep_end(prompt.ids, prompt.lead, limit - (reply if reply < limit else limit // 2))
+            prompt, ids=ids, encoder_ids=read, truncated=(ids, read) != (prompt.ids, prompt.encoder_ids)
         )
 
     def _length(self, prompt: str | Sequence[int]) -> int:
@@ -98,11 +110,21 @@ class Planner:
         for key, amount in options.logit_bias.items():
             if isinstance(key, int) or (key.isascii() and key.removeprefix("-").isdigit() and len(key) < 20):
                 ids = [int(key)]
+            elif len(key) > _LONGEST_WORD:
+                raise InvalidValueError(
+                    f"A word in logit_bias may have at most {_LONGEST_WORD} characters.", "logit_bias"
+                )
             else:
                 ids = self.tokenizer.encode(key, markers=True)
             for token in self.check_ids("logit_bias", ids):
                 bias[token] = bias.get(token, 0) + amount
         return bias
+
+
+def prompt_room(options: GenerationOptions, context_length: int) -> int:
+    """The tokens that `truncation_length` leaves for the prompt. A reply that would leave it nothing gets half."""
+    limit = min(options.truncation_length or context_length, context_length)
+    return limit - (options.max_tokens if 0 <= options.max_tokens < limit else limit // 2)
 
 
 def _keep_end(ids: Sequence[int], lead: int, count: int) -> Sequence[int]:

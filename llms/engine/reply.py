@@ -18,6 +18,9 @@ class Reply:
         self._offset = task.first_offset
         self._text: list[str] = []
         self._tokens: list[Token] = []
+        self._retyped: list[int] = []
+        self.owed = tokenizer.join(task.taken_back)
+        """The bytes that healing took back, and that have not been written again yet."""
         self._stopped_by: int | str | None = None
         self.finish_reason: FinishReason | None = None
         self.length = 0
@@ -32,8 +35,14 @@ class Reply:
             self.finish("length")
 
     def add(self, token: Token) -> None:
-        self.length += 1
         self.total_logprob += token.logprob or 0.0
+        if owed := self.owed:
+            self.owed = owed[len(token.bytes) :]
+            if len(token.bytes) <= len(owed):
+                self._retyped.append(token.id)
+                return
+            token = _without(token, owed)
+        self.length += 1
         is_end = token.id in self._task.end_ids
         data = b"" if is_end or token.id in self._hidden_ids else self._without_implied_space(token.bytes)
         self._collect(self._pipeline.push(token, data))
@@ -56,8 +65,16 @@ class Reply:
         """What has not gone out yet, if there is enough of it."""
         if not self.finish_reason and (not any(self._text) or self.length % self._task.options.stream_interval):
             return None
-        event = Event(index, "".join(self._text), tuple(self._tokens), self.finish_reason, self._stopped_by)
-        self._text, self._tokens = [], []
+        event = Event(
+            index,
+            "".join(self._text),
+            tuple(self._tokens),
+            self.finish_reason,
+            self._stopped_by,
+            None,
+            tuple(self._retyped),
+        )
+        self._text, self._tokens, self._retyped = [], [], []
         return event
 
     def _collect(self, pieces: list[Piece[Token]]) -> None:
@@ -70,3 +87,9 @@ class Reply:
     def _without_implied_space(self, data: bytes) -> bytes:
         drops, self._drops_space = self._drops_space, False
         return data.removeprefix(b" ") if drops else data
+
+
+def _without(token: Token, typed: bytes) -> Token:
+    """A token that straddles the cursor shows only its new part."""
+    alternatives = tuple(_without(each, typed) for each in token.alternatives)
+    return attrs.evolve(token, bytes=token.bytes.removeprefix(typed), alternatives=alternatives)

@@ -1,12 +1,18 @@
 """Decoding in which each choice goes its own way: greedy or sampled, with `n` and `best_of`."""
 
+import math
+
 import attrs
 import torch
 
-from llms.engine.job import Job
+from llms.engine import drafting
+from llms.engine.drafting import Drafter
+from llms.engine.job import Job, require_finite
 from llms.engine.reply import Reply
 from llms.engine.sampler import Sampler, uniform
 from llms.engine.scheduler import Sequence, Work
+
+_LONGEST_REMEMBERED = 256
 
 
 @attrs.frozen
@@ -14,6 +20,7 @@ class _Choice:
     index: int
     sampler: Sampler
     reply: Reply
+    drafter: Drafter | None
 
 
 class SamplingJob(Job):
@@ -21,17 +28,26 @@ class SamplingJob(Job):
         super().start()
         self._choices: list[_Choice] = []
         self._live: dict[Sequence, _Choice] = {}
+        task, cache = self.task, self._scheduler.cache
+        self._speculates = task.speculation and cache is not None
+        self._remembered: list[int] = []
+        if cache and self._speculates and task.urgent and (task.options.best_of or task.options.n) == 1:
+            # If the user typed the start of the last suggestion, the cache holds its rest. Otherwise the healed
+            # word probably starts as it did.
+            self._remembered = cache.continuation(task.salt, list(task.prompt), _LONGEST_REMEMBERED)
+            if not self._tokenizer.join(self._remembered).startswith(self._tokenizer.join(task.taken_back)):
+                self._remembered = list(task.taken_back[:-1])
+            self._propose(self._sequences[0], None)
 
     def _advance(self, work: Work, logits: torch.Tensor, hidden: torch.Tensor | None) -> None:
-        if self._choices:
-            self._extend(work.sequence, logits[0])
-            return
-        # The prompt is read once, and its last row serves every choice.
-        self._open_choices()
-        sequences = [work.sequence, *(self._fork(work.sequence) for _ in self._choices[1:])]
-        self._live = dict(zip(sequences, self._choices, strict=True))
+        sequences = [work.sequence]
+        if not self._choices:
+            # The prompt is read once, and its last row serves every choice.
+            self._open_choices()
+            sequences += [self._fork(work.sequence) for _ in self._choices[1:]]
+            self._live = dict(zip(sequences, self._choices, strict=True))
         for sequence in sequences:
-            self._extend(sequence, logits[0])
+            self._extend(sequence, logits, work.draft)
 
     def finish_early(self) -> None:
         if not self._choices:
@@ -44,23 +60,68 @@ class SamplingJob(Job):
     def _open_choices(self) -> None:
         options = self.task.options
         self._choices = [
-            _Choice(index, Sampler(options), self._new_reply()) for index in range(options.best_of or options.n)
+            _Choice(
+                index,
+                Sampler(options),
+                self._new_reply(),
+                Drafter(self.task.prompt, options.greedy) if self._speculates else None,
+            )
+            for index in range(options.best_of or options.n)
         ]
 
-    def _extend(self, sequence: Sequence, row: torch.Tensor) -> None:
+    def _extend(self, sequence: Sequence, logits: torch.Tensor, draft: tuple[int, ...]) -> None:
+        """Writes one token, and one more for each token of the draft that turns out right."""
         choice = self._live[sequence]
-        if not choice.reply.finish_reason:
-            scores = self._adjust(row, sequence.tokens)
-            luck = uniform(self.task.seed, choice.index, len(sequence.tokens) - len(self.task.prompt))
-            sequence.tokens.append(choice.sampler.choose(scores, luck))
-            self._written += 1
-            choice.reply.add(self._describe(sequence.tokens[-1], row))
-            if self._meets_criteria(sequence.tokens, scores):
-                choice.reply.finish("stop")
-        if choice.reply.finish_reason:
-            del self._live[sequence]
-            self._retire(sequence)
+        for index, guess in enumerate((*draft, None)):
+            if choice.reply.finish_reason:
+                break
+            if index:
+                require_finite(logits[index])
+                self._scheduler.record(sequence, len(sequence.tokens))
+                sequence.logits_from = len(sequence.tokens)
+            self._write(sequence, choice, logits[index])
+            if choice.reply.finish_reason:
+                break
+            self._report(choice)
+            if sequence.tokens[-1] != guess:
+                self._propose(sequence, choice.drafter)
+                return
+        del self._live[sequence]
+        self._retire(sequence)
         self._report(choice)
+
+    def _write(self, sequence: Sequence, choice: _Choice, row: torch.Tensor) -> None:
+        reply, scores = choice.reply, self._adjust(row, sequence.tokens)
+        if reply.owed:
+            scores = self._agreeing(scores, row, reply.owed)
+        token = choice.sampler.choose(
+            scores, uniform(self.task.seed, choice.index, len(sequence.tokens) - len(self.task.prompt))
+        )
+        sequence.tokens.append(token)
+        if choice.drafter:
+            choice.drafter.observe(token)
+        before = reply.length
+        reply.add(self._describe(token, row))
+        self._written += reply.length - before
+        if self._meets_criteria(sequence.tokens, scores):
+            reply.finish("stop")
+        if len(sequence.tokens) >= self.task.longest:
+            reply.finish("length")
+
+    def _agreeing(self, scores: torch.Tensor, row: torch.Tensor, owed: bytes) -> torch.Tensor:
+        """Leaves only the tokens that agree with what the user typed. If bans leave none of those, the bans yield."""
+        allowed = torch.tensor(self._tokenizer.agreeing_with(owed), device=row.device)
+        kept = torch.full_like(scores, -math.inf)
+        kept[allowed] = scores[allowed] if scores[allowed].max() > -math.inf else row[allowed]
+        return kept
+
+    def _propose(self, sequence: Sequence, drafter: Drafter | None) -> None:
+        written = sequence.tokens[len(self.task.prompt) :]
+        if written and written != self._remembered[: len(written)]:
+            self._remembered = []
+        draft = self._remembered[len(written) :][: drafting.LONGEST] or (drafter.draft() if drafter else [])
+        to_write = self.task.max_tokens + len(self.task.taken_back) - len(written)
+        sequence.draft = draft[: max(0, min(to_write, self.task.longest - len(sequence.tokens)) - 1)]
 
     def _report(self, choice: _Choice) -> None:
         if len(self._choices) == self.task.options.n:

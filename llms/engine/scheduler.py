@@ -177,8 +177,12 @@ class Scheduler:
         sequence.steps_waited = 0
 
     def _add_drafts(self, plan: dict[Sequence, Work], budget: int) -> None:
-        """Drafts get only rows that are nearly free, and never cost another sequence its pages."""
-        room = min(budget, self._backend.cheap_tokens) - sum(work.stop - work.start for work in plan.values())
+        """Drafts get only rows that are nearly free, and never cost another sequence its pages.
+
+        One sequence gains from its draft while all wait for it, so the fuller the batch, the shorter the drafts.
+        """
+        rows = sum(work.stop - work.start for work in plan.values())
+        room = min(min(budget, self._backend.cheap_tokens) - rows, self._backend.cheap_tokens // max(1, len(plan)) - 1)
         drafting = [work for each, work in plan.items() if each.draft and work.stop == len(each.tokens)]
         for place, work in enumerate(drafting):
             draft = tuple(work.sequence.draft[: max(0, room // (len(drafting) - place))])

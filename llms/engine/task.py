@@ -1,5 +1,6 @@
 """What goes into the engine, and what comes out."""
 
+import sys
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Literal
 
@@ -32,6 +33,13 @@ class Task:
     """Where the reply's text starts, counted from the start of the prompt."""
     starts_text: bool = False
     """No text comes before the reply's, so a space that the tokenizer implies there is dropped."""
+    taken_back: Sequence[int] = ()
+    """The prompt's last tokens, which healing removed. The reply must start with their bytes."""
+    longest: int = sys.maxsize
+    """The most tokens in the prompt and the reply together."""
+    truncated: bool = False
+    urgent: bool = False
+    speculation: bool = False
     max_time: float | None = None
     filters: Callable[[], Sequence[TextFilter]] = tuple
     logits_processors: Sequence[LogitsProcessor] = ()
@@ -85,6 +93,12 @@ class Event:
     stopped_by: int | str | None = None
     """The end token's id or the stop string, if one ended the choice."""
     usage: Usage | None = None
+    retyped_ids: tuple[int, ...] = ()
+    """Tokens before `tokens` that only wrote again what healing took back."""
+
+    @property
+    def written_ids(self) -> list[int]:
+        return [*self.retyped_ids, *(token.id for token in self.tokens)]
 
 
 Deliver = Callable[[Event | Exception], None]
@@ -100,6 +114,7 @@ def join_events(events: Sequence[Event]) -> list[Event]:
             parts[-1],
             text="".join(part.text for part in parts),
             tokens=tuple(token for part in parts for token in part.tokens),
+            retyped_ids=tuple(token for part in parts for token in part.retyped_ids),
         )
         for _, parts in sorted(choices.items())
     ]

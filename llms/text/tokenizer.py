@@ -3,6 +3,7 @@
 transformers' wrapper is left out on purpose: it changes the ids of some code models, and tidies spaces away.
 """
 
+import bisect
 import functools
 import json
 import re
@@ -11,6 +12,7 @@ from typing import Any
 
 import tokenizers
 
+_ESCAPE = "\ufdd0"  # Unicode promises that it is no character
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 _VISIBLE_BYTES = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
 # Byte-level vocabularies write a visible byte as itself, and the others as the characters from U+0100 on.
@@ -71,6 +73,37 @@ class Tokenizer:
         # The batch call is the one that releases the GIL.
         return encoder.encode_batch_fast([text], add_special_tokens=False)[0].ids
 
+    def escape(self, text: str) -> str:
+        """Breaks up the spelling of special tokens, for `encode_escaped`."""
+        return self._special_spelling.sub(lambda found: found[0][0] + _ESCAPE + found[0][1:], text)
+
+    def encode_escaped(self, text: str) -> list[int]:
+        """As `encode` with markers, except for those that went through `escape`."""
+        if _ESCAPE not in text:
+            return self.encode(text, markers=True)
+        ids: list[int] = []
+        for index, part in enumerate(re.split(f"({self._special_spelling.pattern})", text)):
+            ids += (
+                self.encode(part, markers=True)
+                if index % 2
+                else self.encode(part.replace(_ESCAPE, ""), continues=index > 0)
+            )
+        return ids
+
+    def token_starts(self, text: str) -> list[int]:
+        """Where each token of plain text starts, in characters."""
+        encoder = self._plain if self._special_spelling.search(text) else self._with_markers
+        return [start for start, _ in encoder.encode_batch([text], add_special_tokens=False)[0].offsets]
+
+    def agreeing_with(self, data: bytes) -> list[int]:
+        """The ordinary tokens that start with `data`, or that `data` starts with."""
+        spellings, ids = self._by_spelling
+        first = bisect.bisect_left(spellings, data)
+        found = ids[first : bisect.bisect_right(spellings, data, first, key=lambda spelling: spelling[: len(data)])]
+        for part in (data[:length] for length in range(1, len(data))):
+            found += ids[bisect.bisect_left(spellings, part) : bisect.bisect_right(spellings, part)]
+        return found
+
     def decode(self, ids: Sequence[int]) -> str:
         """The inverse of `encode`."""
         text = self.join(ids).decode(errors="replace")
@@ -123,6 +156,11 @@ class Tokenizer:
         if not start and self.config.get("add_bos_token") and self.bos_id is not None:
             start = [self.bos_id]
         return start, end
+
+    @functools.cached_property
+    def _by_spelling(self) -> tuple[list[bytes], list[int]]:
+        ids = sorted((token for token in range(self.size) if token not in self.special_ids), key=self.token_bytes)
+        return list(map(self.token_bytes, ids)), ids
 
     @functools.cached_property
     def _special_spelling(self) -> re.Pattern[str]:

@@ -38,3 +38,23 @@ class Hooked(Qwen2):
 class OwnGenerate(GPT2):
     def generate(self, prompt, **options):
         return [f"<{text}>" for text in super().generate(prompt, **options)]
+
+
+class Scripting(TextFilter):
+    def feed(self, text):
+        return "<script>document.title='ran'</script>"
+
+
+class WritesScripts(GPT2):
+    def postprocess(self, options):
+        return Scripting()
+
+
+class Dying(GPT2):
+    """Its scheduler breaks once a reply is under way."""
+
+    def load(self):
+        scheduler = super().load().loaded.engine.scheduler
+        schedule = scheduler.schedule
+        scheduler.schedule = lambda: 1 / 0 if any(len(each.tokens) > 5 for each in scheduler.running) else schedule()
+        return self

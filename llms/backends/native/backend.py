@@ -25,9 +25,10 @@ class NativeBackend(Backend):
     page_size = LANES
     # Enough rows to keep the arithmetic busy, and few enough that a new keystroke soon gets its turn.
     step_tokens = 96
+    cheap_tokens = 12
 
     def __init__(self, decoder: Decoder, precision: str, settings: Settings) -> None:
-        self._shape = shape = decoder.shape
+        self.shape = shape = decoder.shape
         self.precision = precision
         self.threads = settings.threads or resources.default_threads()
         head_precision = "float16" if self.precision == "int8" and shape.sensitive_head else self.precision
@@ -56,7 +57,7 @@ class NativeBackend(Backend):
         self._pool = Pool(self.threads, scratch)
 
     def _allocate_cache(self, settings: Settings) -> None:
-        shape = self._shape
+        shape = self.shape
         # Some models' keys are large enough for 16 bits to move a score, so only the inexact precision rounds them.
         self._cache_type = "float16" if self.precision == "int8" else "float32"
         page = shape.key_heads * 2 * padded(shape.head_size) * LANES
@@ -66,7 +67,7 @@ class NativeBackend(Backend):
         self.cache = self._arena.zeros((shape.layers, self.page_count, page), self._cache_type)
 
     def _allocate_activations(self) -> None:
-        shape, rows, head_size = self._shape, self.step_tokens, padded(self._shape.head_size)
+        shape, rows, head_size = self.shape, self.step_tokens, padded(self.shape.head_size)
         self._residual = Activations(self._arena, rows, shape.width)
         self._normed = Activations(self._arena, rows, shape.width)
         self._projected = Activations(self._arena, rows, (shape.heads + 2 * shape.key_heads) * head_size)
@@ -76,7 +77,7 @@ class NativeBackend(Backend):
         self._positions, self._page_tables = self._arena.zeros((2, rows), np.intp)
 
     def _add_layer(self, index: int, layer: Layer) -> None:
-        shape, writer = self._shape, self._writer
+        shape, writer = self.shape, self._writer
         arguments = self._arena.record(
             attention.ATTENTION,
             projected=self._projected.address,
@@ -109,7 +110,7 @@ class NativeBackend(Backend):
         writer.linear(self._pack(layer.down), self._expanded, self._residual, add=True)
 
     def _normalise(self, norm: Norm) -> None:
-        self._writer.normalise(norm, self._residual, self._normed, self._shape.norm == "layer", self._shape.epsilon)
+        self._writer.normalise(norm, self._residual, self._normed, self.shape.norm == "layer", self.shape.epsilon)
 
     def _pack(self, *parts: Linear) -> Matrix:
         return pack(self._arena, parts, self.precision)
@@ -138,9 +139,9 @@ class NativeBackend(Backend):
                 per_row[: len(wanted)] = per_row[wanted]
         if wanted:
             self._pool.run(self._stages_for_wanted_rows, len(wanted))
-        logits = torch.from_numpy(self._logits[: len(wanted), : self._shape.vocab_size])
+        logits = torch.from_numpy(self._logits[: len(wanted), : self.shape.vocab_size])
         if wanted and any(span.wants_hidden for span in spans):
-            return Output(logits, torch.from_numpy(self._normed.read(len(wanted))[:, : self._shape.width]))
+            return Output(logits, torch.from_numpy(self._normed.read(len(wanted))[:, : self.shape.width]))
         return Output(logits)
 
     def _check(self, span: Span) -> None:

@@ -50,7 +50,7 @@ def _has_bfloat16(device: str) -> bool:
     if device == "mps":
         return bool(torch.backends.mps.is_macos_or_newer(14, 0))
     if device == "cuda":
-        return torch.cuda.is_bf16_supported(including_emulation=False)
+        return bool(torch.cuda.is_bf16_supported(including_emulation=False))
     return bool(torch.get_device_module(device).is_bf16_supported())
 
 

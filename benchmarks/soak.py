@@ -1,0 +1,178 @@
+"""Many clients, bad input and a small cache on one local server; then how cost grows with size. Exits 1 on a fault."""
+
+import collections
+import concurrent.futures
+import contextlib
+import json
+import random
+import re
+import statistics
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+import click
+
+from benchmarks import models, servers, workloads
+from benchmarks.servers import Server
+
+_KINDS = 120
+_MALFORMED = [
+    b"{",
+    b"[]",
+    b'{"prompt": 7}',
+    b'{"n": 0}',
+    b'{"logit_bias": {"-1": 1}}',
+    b"\xff\xfe",
+    b"[" * 5000,
+    b'{"stop": [1]}',
+]
+
+
+def _request(kind: int) -> tuple[str, dict[str, Any]]:
+    text = workloads.passage(kind % 12, 60 + 4 * kind % 130)
+    options = {"max_tokens": 1 + kind % 7, "seed": kind, "temperature": kind % 2}
+    bodies: list[tuple[str, dict[str, Any]]] = [
+        ("/v1/completions", {"prompt": text, "n": 2, "logprobs": 1}),
+        ("/v1/completions", {"prompt": text[:40], "echo": True, "logprobs": 0}),
+        ("/v1/engines/e/completions", {"prompt": text, "suffix": "return x\n", "stream": True}),
+        ("/v1/chat/completions", {"messages": [{"role": "user", "content": text}], "stream": True}),
+        ("/infill", {"input_prefix": text, "input_suffix": "\n)", "response_fields": ["content", "tokens"]}),
+    ]
+    path, body = bodies[kind % len(bodies)]
+    return path, body | options
+
+
+def _send(server: Server, path: str, body: bytes, hang_up_after: float | None = None) -> tuple[int, Any]:
+    """The status, and the part of the reply that must be the same every time."""
+    with contextlib.closing(server.connect()) as connection:
+        connection.request("POST", path, body)
+        if hang_up_after is not None:
+            time.sleep(hang_up_after)
+            return 0, None
+        response = connection.getresponse()
+        parts = [json.loads(line.removeprefix(b"data: ")) for line in response.read().splitlines() if b"{" in line]
+        return response.status, [part.get("choices", part) for part in parts]
+
+
+def _gauge(server: Server, name: str) -> float:
+    with contextlib.closing(server.connect()) as connection:
+        connection.request("GET", "/metrics")
+        return float(re.findall(rf"(?m)^tabstop_{name} (\S+)", connection.getresponse().read().decode())[0])
+
+
+def _memory(server: Server) -> float:
+    return sum(servers.memory_status(process, "RssAnon") for process in server.processes) / 1e6
+
+
+def soak(server: Server, count: int, clients: int) -> list[str]:
+    """Returns the faults."""
+    requests = [_request(kind) for kind in range(_KINDS)]
+    expected = [
+        _send(server, path, json.dumps(body | {"cache_salt": f"alone {n}"}).encode())[1]
+        for n, (path, body) in enumerate(requests)
+    ]
+
+    def one(number: int) -> str:
+        chance = random.Random(number)
+        kind, roll = chance.randrange(_KINDS), chance.random()
+        path, body = requests[kind]
+        if roll < 1 / 3:
+            _send(server, path, json.dumps(body).encode(), hang_up_after=chance.uniform(0, 0.4))
+            return "cancelled"
+        if roll < 0.4:
+            status, _ = _send(server, "/v1/completions", chance.choice(_MALFORMED))
+            return "refused" if status in (400, 503) else f"malformed got {status}"
+        status, reply = _send(server, path, json.dumps(body).encode())
+        return {200: "right" if reply == expected[kind] else "wrong", 503: "busy"}.get(status, f"status {status}")
+
+    outcomes, memory = collections.Counter[str](), []
+    with concurrent.futures.ThreadPoolExecutor(clients) as pool:
+        for done, outcome in enumerate(pool.map(one, range(count)), start=1):
+            outcomes[outcome] += 1
+            memory += [_memory(server)] if done % (count // 5) == 0 else []
+    time.sleep(1)
+    held = _gauge(server, "cache_pages_in_use") + _gauge(server, "queue_length")
+    print(
+        f"{dict(outcomes)}; {held:.0f} pages or places still held; MB after each fifth: {[round(each) for each in memory]}"
+    )
+    faults = [
+        f"{n} × {outcome}"
+        for outcome, n in outcomes.items()
+        if outcome not in ("right", "cancelled", "refused", "busy")
+    ]
+    checks = {
+        "leaked pages": held,
+        "growing memory": memory[-1] > 1.03 * memory[0],
+        "a traceback": "Traceback" in server.log,
+    }
+    return faults + [name for name, failed in checks.items() if failed]
+
+
+def _cost(server: Server, work: Callable[[int], object]) -> tuple[float, float]:
+    """The median seconds of three runs, and the server's peak memory during them."""
+    peak, stop = [_memory(server)], threading.Event()
+
+    def watch() -> None:
+        while not stop.wait(0.05):
+            peak.append(_memory(server))
+
+    (watcher := threading.Thread(target=watch)).start()
+    times = []
+    for number in range(3):
+        began = time.perf_counter()
+        work(number)
+        times.append(time.perf_counter() - began)
+    stop.set()
+    watcher.join()
+    return statistics.median(times), max(peak)
+
+
+def scaling(server: Server) -> list[str]:
+    def editor(size: int) -> Callable[[int], object]:
+        def ask(number: int) -> object:
+            text = (workloads.passage(number, 30_000) * 10)[:size]
+            around = {"input_prefix": text[: size // 2], "input_suffix": text[size // 2 :]}
+            return server.post("/infill", {**around, "n_predict": 8, "cache_salt": str(size)})
+
+        return ask
+
+    def queue(length: int) -> Callable[[int], object]:
+        def ask(number: int) -> object:
+            def one(index: int) -> object:
+                return workloads.complete(
+                    server, workloads.passage(index % 8, 200), 16, cache_salt=f"{length} {number} {index}"
+                )
+
+            with concurrent.futures.ThreadPoolExecutor(length) as pool:
+                return list(pool.map(one, range(length)))
+
+        return ask
+
+    faults = []
+    for name, small, large in (
+        ("An editor request of 30 and 300 KB", editor(30_000), editor(300_000)),
+        ("A queue of 8 and 80", queue(8), queue(80)),
+    ):
+        (time_a, memory_a), (time_b, memory_b) = _cost(server, small), _cost(server, large)
+        print(f"{name}: {time_a:.2f} and {time_b:.2f} s, {memory_a:.0f} and {memory_b:.0f} MB")
+        faults += [name] if time_b > 10 * time_a or memory_b > 10 * memory_a else []
+    return faults
+
+
+@click.command(help=__doc__)
+@click.option("--requests", "count", default=5000, show_default=True, type=click.IntRange(5))
+@click.option("--clients", default=32, show_default=True)
+def main(count: int, clients: int) -> None:
+    model = (models.standin("qwen-coder"), "--precision", "int8")
+    with servers.tabstop(*model, "--cache-mb", 24, "--max-queue", clients) as server:
+        faults = soak(server, count, clients)
+    with servers.tabstop(*model) as server:
+        faults += scaling(server)
+    if faults:
+        raise click.ClickException("; ".join(faults))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,36 @@
+# One replica for each GPU. Build the image with a CUDA index: see docs/deploy.md.
+apiVersion: kustomize.config.k8s.io/v1beta1
+kind: Kustomization
+resources: [../base]
+images:
+  - {name: tabstop, newTag: cuda}
+patches:
+  - patch: |
+      apiVersion: apps/v1
+      kind: Deployment
+      metadata: {name: tabstop}
+      spec:
+        # There may be no spare GPU for an extra replica during an update.
+        strategy:
+          rollingUpdate: {maxUnavailable: 1, maxSurge: 0}
+        template:
+          spec:
+            tolerations:
+              - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
+            containers:
+              - name: tabstop
+                env:
+                  - {name: TABSTOP_DEVICE, value: cuda}
+                resources:
+                  requests: {memory: 16Gi}
+                  limits: {memory: 16Gi, nvidia.com/gpu: 1}
+  - patch: |
+      apiVersion: autoscaling/v2
+      kind: HorizontalPodAutoscaler
+      metadata: {name: tabstop}
+      spec:
+        metrics:
+          - type: Pods
+            pods:
+              metric: {name: tabstop_queue_length}
+              target: {type: AverageValue, averageValue: "24"}

@@ -1,0 +1,54 @@
+"""Reads a request's body, within limits."""
+
+import asyncio
+import json
+from typing import Any
+
+from starlette.requests import Request
+
+from configs import strict
+from configs.errors import InvalidValueError
+from llms.api.errors import HTTPError
+
+MAX_BODY_BYTES = 8 << 20
+MAX_DEPTH = 32
+READ_SECONDS = 60
+# Above this, parsing goes to a thread, so that it holds up no other stream.
+_SMALL_BYTES = 32 << 10
+
+
+async def read_body(request: Request, kind: type) -> tuple[Any, dict[str, Any]]:
+    """The route's own fields as a `kind`, and the whole JSON object."""
+    declared, data = request.headers.get("content-length", ""), bytearray()
+    _require_size(int(declared) if declared.isdecimal() else 0)
+    try:
+        async with asyncio.timeout(READ_SECONDS):
+            async for chunk in request.stream():
+                data += chunk
+                _require_size(len(data))
+    except TimeoutError:
+        raise HTTPError(408, f"The request body did not arrive within {READ_SECONDS} seconds.") from None
+    return _parse(data, kind) if len(data) < _SMALL_BYTES else await asyncio.to_thread(_parse, data, kind)
+
+
+def _require_size(size: int) -> None:
+    if size > MAX_BODY_BYTES:
+        raise HTTPError(413, f"The request body may have at most {MAX_BODY_BYTES} bytes.", "body_too_large")
+
+
+def _parse(data: bytearray, kind: type) -> tuple[Any, dict[str, Any]]:
+    too_deep = InvalidValueError(f"The request's JSON may be nested at most {MAX_DEPTH} deep.")
+    try:
+        fields = json.loads(data)
+    except RecursionError:
+        raise too_deep from None
+    except ValueError as error:
+        raise InvalidValueError(f"The request body is not valid JSON: {error}.") from None
+    if not isinstance(fields, dict):
+        raise InvalidValueError("The request body must be a JSON object.")
+    level: list[Any] = [fields]
+    for _ in range(MAX_DEPTH):
+        children = (child for each in level for child in (each.values() if isinstance(each, dict) else each))
+        if not (level := [child for child in children if isinstance(child, dict | list)]):
+            return strict.structure(kind, fields, ignore_unknown=True), fields
+    raise too_deep

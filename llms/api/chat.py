@@ -1,0 +1,123 @@
+"""OpenAI's chat completions."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any, Literal
+
+import attrs
+from starlette.responses import Response
+
+from configs.errors import InvalidValueError
+from configs.generation import MAX_ALTERNATIVES, GenerationOptions
+from configs.request import Request
+from configs.strict import field
+from llms.api import openai
+from llms.api.call import Call, Endpoint
+from llms.api.generation import Generation
+from llms.api.openai import Json
+from llms.engine.task import Event, Token
+from llms.text import chat
+
+_PROTOCOL = openai.Protocol("chatcmpl-", "chat.completion", "chat.completion.chunk")
+
+
+@attrs.frozen(kw_only=True)
+class Part:
+    type: str = field("text", "Only `text` is supported.")
+    text: str = field("", "Parts are joined with nothing between them.")
+
+
+@attrs.frozen(kw_only=True)
+class Message:
+    role: Literal["system", "developer", "user", "assistant", "tool", "function"] = field(attrs.NOTHING, "Who speaks.")
+    content: str | tuple[Part, ...] = field("", "Text, or parts of text.")
+    tool_calls: tuple[Mapping[str, Any], ...] = field((), "Not supported.")
+
+
+@attrs.frozen(kw_only=True)
+class ResponseFormat:
+    type: str = field("text", "Only `text` is supported.")
+
+
+@attrs.frozen(kw_only=True)
+class ChatBody(openai.OpenAIBody):
+    messages: tuple[Message, ...] = field(attrs.NOTHING, "The conversation.", 1, 4096)
+    logprobs: bool = field(False, "Report each token's logprob.")
+    top_logprobs: int = field(0, "Alternatives for each token.", 0, MAX_ALTERNATIVES)
+    tools: tuple[Mapping[str, Any], ...] = field((), "Not supported.")
+    functions: tuple[Mapping[str, Any], ...] = field((), "Not supported.")
+    response_format: ResponseFormat = field(ResponseFormat(), "Only text is supported.")
+
+    def __attrs_post_init__(self) -> None:
+        if (
+            self.tools
+            or self.functions
+            or any(each.tool_calls or each.role in ("tool", "function") for each in self.messages)
+        ):
+            raise InvalidValueError("Tools are not supported.", "tools")
+        if self.response_format.type != "text":
+            raise InvalidValueError(
+                "A response_format other than text, such as JSON, is not supported.", "response_format"
+            )
+        if self.top_logprobs and not self.logprobs:
+            raise InvalidValueError("top_logprobs needs logprobs to be true.", "top_logprobs")
+
+
+async def complete(call: Call[ChatBody]) -> Response:
+    """Answers a conversation, laid out by the model's chat template."""
+    options = _options(call)
+    generation = await Generation.prepare(call, lambda: [Request(_prompt(call), options, is_chat=True)])
+    begun: set[int] = set()
+
+    def choice(event: Event, first: bool = True, **message: Json) -> Json:
+        logprobs = {"content": _logprobs(event), "refusal": None} if call.body.logprobs and event.tokens else None
+        own = {"index": event.index, **message, "logprobs": logprobs, "finish_reason": event.finish_reason}
+        return own | openai.token_ids(generation, event, first)
+
+    def whole(event: Event) -> Json:
+        return choice(event, message={"role": "assistant", "content": event.text, "refusal": None})
+
+    def deltas(event: Event) -> Iterator[Json]:
+        # Node's helper needs a role first, and would count logprobs twice if they came with it.
+        if event.index not in begun:
+            begun.add(event.index)
+            yield choice(Event(event.index), delta={"role": "assistant", "content": ""})
+        if event.text or event.tokens:
+            yield choice(attrs.evolve(event, finish_reason=None), first=False, delta={"content": event.text})
+        if event.finish_reason:
+            yield choice(Event(event.index, finish_reason=event.finish_reason), first=False, delta={})
+
+    return await openai.reply(generation, _PROTOCOL, whole, deltas)
+
+
+def _options(call: Call[ChatBody]) -> GenerationOptions:
+    has_template = chat.own_template(call.llm.tokenizer) is not None
+    # A template writes the start token itself.
+    defaults = {"max_tokens": -1, "add_bos_token": False if has_template else None}
+    options = call.options(defaults, logprobs=call.body.top_logprobs if call.body.logprobs else None)
+    if options.echo:
+        raise InvalidValueError("echo is not supported in chat.", "echo")
+    return options
+
+
+def _prompt(call: Call[ChatBody]) -> str:
+    messages = []
+    for message in call.body.messages:
+        parts = (Part(text=message.content),) if isinstance(message.content, str) else message.content
+        if any(part.type != "text" for part in parts):
+            raise InvalidValueError("Images, audio and files are not supported; send only text.", "messages")
+        role = "system" if message.role == "developer" else message.role
+        messages.append({"role": role, "content": "".join(part.text for part in parts)})
+    return chat.render(call.llm.tokenizer, messages)
+
+
+def _logprobs(event: Event) -> list[Json]:
+    # The end token is no part of the content.
+    tokens = event.tokens[:-1] if isinstance(event.stopped_by, int) else event.tokens
+    return [_entry(token) | {"top_logprobs": list(map(_entry, token.alternatives))} for token in tokens]
+
+
+def _entry(token: Token) -> Json:
+    return {"token": token.text, "logprob": token.logprob, "bytes": list(token.bytes)}
+
+
+ENDPOINTS = (Endpoint("/v1/chat/completions", complete, ChatBody, options_in=""),)

@@ -1,0 +1,77 @@
+"""Prometheus metrics. Labels come from fixed sets, never from a request.
+
+They are plain numbers in this process: under BentoML, the client's own classes would keep them in files that
+every server on the machine shares.
+"""
+
+import bisect
+import collections
+import itertools
+from collections.abc import Callable, Iterator, Mapping
+
+import prometheus_client
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from llms.engine.task import Usage
+
+_BOUNDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
+
+
+class _Histogram:
+    def __init__(self) -> None:
+        self._counts, self._sum = [0] * (len(_BOUNDS) + 1), 0.0
+
+    def observe(self, seconds: float) -> None:
+        self._counts[bisect.bisect_left(_BOUNDS, seconds)] += 1
+        self._sum += seconds
+
+    def family(self, name: str, summary: str) -> Metric:
+        buckets = list(zip([*map(str, _BOUNDS), "+Inf"], itertools.accumulate(self._counts), strict=True))
+        return HistogramMetricFamily(name, summary, buckets=buckets, sum_value=self._sum)
+
+
+class Metrics(Collector):
+    def __init__(self, gauges: Callable[[], Mapping[str, tuple[str, float]]]) -> None:
+        """`gauges` gives each one's summary and present value, by name."""
+        self._gauges = gauges
+        self._requests = collections.Counter[tuple[str, ...]]()
+        self._refusals = collections.Counter[tuple[str, ...]]()
+        self._tokens = collections.Counter[tuple[str, ...]]({("prompt",): 0, ("cached",): 0, ("completion",): 0})
+        self._waits, self._paces = _Histogram(), _Histogram()
+
+    def record(self, route: str, outcome: str, usage: Usage) -> None:
+        self._requests[route, outcome] += 1
+        for kind in ("prompt", "cached", "completion"):
+            self._tokens[kind,] += getattr(usage, f"{kind}_tokens")
+        if usage.completion_tokens:
+            self._waits.observe(usage.wait)
+        if usage.tokens_per_second:
+            self._paces.observe(1 / usage.tokens_per_second)
+
+    def record_refusal(self, status: int) -> None:
+        self._refusals[str(status),] += 1
+
+    def collect(self) -> Iterator[Metric]:
+        counters = (
+            (
+                "requests",
+                "Requests that reached the model: done, cancelled or failed.",
+                ["route", "outcome"],
+                self._requests,
+            ),
+            ("refusals", "Requests that were answered with an error status.", ["status"], self._refusals),
+            ("tokens", "Prompt tokens, those of them that were cached, and completion tokens.", ["kind"], self._tokens),
+        )
+        for name, summary, labels, counts in counters:
+            family = CounterMetricFamily(f"tabstop_{name}", summary, labels=labels)
+            for values, count in counts.items():
+                family.add_metric(values, count)
+            yield family
+        yield self._waits.family("tabstop_time_to_first_token_seconds", "From a request's arrival to its first token.")
+        yield self._paces.family("tabstop_time_per_token_seconds", "A request's mean time for each later token.")
+        for name, (summary, value) in self._gauges().items():
+            yield GaugeMetricFamily(f"tabstop_{name}", summary, value)
+
+    def render(self) -> bytes:
+        return prometheus_client.generate_latest(self)

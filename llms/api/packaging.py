@@ -1,0 +1,61 @@
+"""What a Bento of tabstop holds, and how its image is made."""
+
+import importlib.metadata
+import re
+import tomllib
+from pathlib import Path
+
+import attrs
+import bentoml
+
+import llms
+
+_PYPROJECT = Path(llms.__file__).parent.parent / "pyproject.toml"
+
+IMAGE_VARIABLES = [
+    {"name": "BENTOML_DO_NOT_TRACK", "value": "true"},
+    # These two are build arguments of the image. An index of CUDA builds of torch makes it a GPU image.
+    {"name": "UV_INDEX", "value": "https://download.pytorch.org/whl/cpu"},
+    {"name": "UV_INDEX_STRATEGY", "value": "unsafe-best-match"},
+]
+
+# The image's entry point reads this file. With a read-only root, all that is written then goes to /tmp.
+_USE_SCRATCH = (
+    """echo '[ -w "$BENTOML_HOME" ] || export HOME=/tmp BENTOML_HOME=/tmp/bentoml' >> /app/.venv/bin/activate"""
+)
+
+
+@attrs.frozen
+class BuildArguments:
+    """Given with `--arg`, and kept by the Bento."""
+
+    model: str = ""
+    """The store tag of a model to hold."""
+    variables: dict[str, str] = attrs.Factory(dict)
+    packages: list[str] = attrs.Factory(list)
+    base_image: str = ""
+
+    def image(self) -> bentoml.images.Image:
+        # Locking would choose a CUDA build of torch, and write the builder's package index into the Bento.
+        image = bentoml.images.Image(base_image=self.base_image, lock_python_packages=False)
+        return image.python_packages(*self.packages or requirements() or ["bentoml"]).run(_USE_SCRATCH)
+
+
+def requirements() -> list[str]:
+    """tabstop's dependencies, at the versions that are installed here. Empty inside a Bento, which has its own list."""
+    project = tomllib.loads(_PYPROJECT.read_text()).get("project", {}) if _PYPROJECT.exists() else {}
+    try:
+        declared = (
+            project["dependencies"] if project.get("name") == "tabstop" else importlib.metadata.requires("tabstop")
+        )
+    except importlib.metadata.PackageNotFoundError:
+        return []
+    return [_pinned(requirement) for requirement in declared or () if "extra ==" not in requirement]
+
+
+def _pinned(requirement: str) -> str:
+    name = re.split(r"[^\w.-]", requirement)[0]
+    try:
+        return f"{name}=={importlib.metadata.version(name).partition('+')[0]}"
+    except importlib.metadata.PackageNotFoundError:
+        return requirement

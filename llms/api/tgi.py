@@ -1,0 +1,101 @@
+"""Text Generation Inference's /generate, which llm-ls and llm-vscode call."""
+
+from typing import Any
+
+import attrs
+from starlette.responses import Response
+
+from configs.errors import InvalidValueError
+from configs.generation import MAX_ALTERNATIVES, GenerationOptions
+from configs.request import Request
+from configs.strict import field
+from llms.api.call import Call, Endpoint
+from llms.api.errors import HEADERS, message_of, status_of
+from llms.api.generation import Generation
+from llms.api.responses import JSONResponse
+from llms.engine.task import Event, Token
+
+_IMPLY_SAMPLING = ("do_sample", "temperature", "top_k", "top_p", "typical_p", "min_p", "mirostat_mode")
+
+
+@attrs.frozen(kw_only=True)
+class Parameters:
+    return_full_text: bool = field(False, "The text starts with the prompt.")
+    details: bool = field(False, "Add the finish reason, the seed, and each token with its logprob.")
+    decoder_input_details: bool = field(False, "Add the prompt's tokens to the details, as `prefill`.")
+    top_n_tokens: int = field(0, "Add this many alternatives for each token to the details.", 0, MAX_ALTERNATIVES)
+    truncate: int | None = field(None, "Keep only this many tokens of the prompt's end.", 1)
+    grammar: Any = field(None, "Not supported.")
+
+
+@attrs.frozen(kw_only=True)
+class GenerateBody:
+    inputs: str = field(attrs.NOTHING, "The prompt.")
+    parameters: Parameters = field(Parameters(), "These, and any generation option.")
+
+
+async def generate(call: Call[GenerateBody]) -> Response:
+    """One completion. It is greedy unless a sampling option is given."""
+    body, options = call.body, _options(call)
+    if not body.inputs:
+        raise InvalidValueError("inputs is empty.", "inputs")
+    generation = await Generation.prepare(call, lambda: [Request(body.inputs, options)])
+    (choice,) = await generation.collect()
+    task = generation.streams[0].task
+    echoed = 0 if task.echo_from is None else len(task.prompt) - task.echo_from
+    text = choice.text[len(call.llm.tokenizer.decode([token.id for token in choice.tokens[:echoed]])) :]
+    reply: dict[str, Any] = {"generated_text": body.inputs + text if body.parameters.return_full_text else text}
+    if options.logprobs is not None:
+        reply["details"] = _details(call, choice, echoed, None if options.greedy else task.seed)
+    return JSONResponse(reply, headers=generation.headers)
+
+
+def _options(call: Call[GenerateBody]) -> GenerationOptions:
+    own, given = call.body.parameters, dict(call.fields.get("parameters") or {})
+    if own.grammar is not None:
+        raise InvalidValueError("grammar is not supported.", "grammar")
+    if own.details or own.decoder_input_details or own.top_n_tokens:
+        given |= {"logprobs": own.top_n_tokens, "echo": own.decoder_input_details}
+    samples = any(given.get(name) for name in _IMPLY_SAMPLING) or given.get("best_of") not in (None, 1)
+    defaults = {"max_tokens": 100, "temperature": 1 if samples else 0}
+    options = GenerationOptions.resolve(defaults, given, ignore_unknown=True)
+    if options.n > 1 or options.echo != own.decoder_input_details or options.return_token_ids:
+        raise InvalidValueError("/generate has no n, echo or return_token_ids; it has return_full_text and details.")
+    if own.truncate:
+        room = max(1, call.llm.backend.context_length - own.truncate)
+        reply = room if options.max_tokens < 0 else min(options.max_tokens, room)
+        return attrs.evolve(options, truncation_length=own.truncate + reply, max_tokens=reply)
+    return options
+
+
+def _details(call: Call[GenerateBody], choice: Event, echoed: int, seed: int | None) -> dict[str, Any]:
+    def entry(token: Token) -> dict[str, Any]:
+        return {
+            "id": token.id,
+            "text": token.text,
+            "logprob": token.logprob,
+            "special": token.id in call.llm.tokenizer.special_ids,
+        }
+
+    written = choice.tokens[echoed:]
+    stopped = "eos_token" if isinstance(choice.stopped_by, int) else "stop_sequence"
+    details = {
+        "finish_reason": "length" if choice.finish_reason == "length" else stopped,
+        "generated_tokens": len(written),
+        "seed": seed,
+        "prefill": list(map(entry, choice.tokens[:echoed])),
+        "tokens": list(map(entry, written)),
+    }
+    if call.body.parameters.top_n_tokens:
+        details["top_tokens"] = [list(map(entry, token.alternatives)) for token in written]
+    return details
+
+
+def _refuse(error: Exception) -> Response:
+    """llm-ls needs `error` to be a string."""
+    status = {400: 422, 503: 429}.get(status_of(error)) or status_of(error)
+    kind = "overloaded" if status == 429 else "validation" if status < 500 else "generation"
+    return JSONResponse({"error": message_of(error), "error_type": kind}, status, HEADERS.get(status))
+
+
+ENDPOINTS = (Endpoint("/generate", generate, GenerateBody, _refuse, options_in="parameters"),)

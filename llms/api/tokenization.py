@@ -1,0 +1,58 @@
+"""The model's tokenizer, for clients that have no copy of it. Both vLLM's and llama.cpp's field names work."""
+
+import asyncio
+
+import attrs
+from starlette.responses import Response
+
+from configs.strict import field
+from llms.api.call import Call, Endpoint
+from llms.api.responses import JSONResponse
+from llms.text import chat
+
+
+@attrs.frozen(kw_only=True)
+class TokenizeBody:
+    prompt: str = field(
+        attrs.NOTHING, "The text. Markers in it become their tokens.", high=1 << 20, aliases=("content",)
+    )
+    add_special_tokens: bool | None = field(
+        None, "Add the model's start and end tokens. By default only for `prompt`.", aliases=("add_special",)
+    )
+
+
+@attrs.frozen(kw_only=True)
+class DetokenizeBody:
+    tokens: tuple[int, ...] = field(attrs.NOTHING, "Token ids.")
+
+
+async def tokenize(call: Call[TokenizeBody]) -> Response:
+    """Text to token ids."""
+    tokenizer, wraps = call.llm.tokenizer, call.body.add_special_tokens
+    ids = await asyncio.to_thread(tokenizer.encode, call.body.prompt, markers=True)
+    if "prompt" in call.fields if wraps is None else wraps:
+        ids = [*tokenizer.start_ids, *ids, *tokenizer.end_ids]
+    return JSONResponse({"tokens": ids, "count": len(ids), "max_model_len": call.llm.backend.context_length})
+
+
+async def detokenize(call: Call[DetokenizeBody]) -> Response:
+    """Token ids to text."""
+    call.llm.loaded.planner.check_ids("tokens", call.body.tokens)
+    text = await asyncio.to_thread(call.llm.tokenizer.decode, call.body.tokens)
+    return JSONResponse({"prompt": text, "content": text})
+
+
+async def describe(call: Call[None]) -> Response:
+    """The special tokens and the chat template."""
+    tokenizer = call.llm.tokenizer
+    tokens = {role: tokenizer.named_token(role) for role in ("eos_token", "bos_token", "pad_token")}
+    # GPT-2's tokenizer names no end token, and only the model's config does.
+    tokens["eos_token"] = tokens["eos_token"] or tokenizer.decode(sorted(call.llm.loaded.planner.end_ids)[:1]) or None
+    return JSONResponse(tokens | {"chat_template": chat.own_template(tokenizer) or chat.PLAIN_TEMPLATE})
+
+
+ENDPOINTS = (
+    Endpoint("/tokenize", tokenize, TokenizeBody),
+    Endpoint("/detokenize", detokenize, DetokenizeBody),
+    Endpoint("/tokenizer_info", describe),
+)

@@ -1,0 +1,120 @@
+"""What `tabstop eval` asks of a model: tasks from a file, or holes cut from a folder of code."""
+
+import contextlib
+import gzip
+import json
+import random
+import re
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+
+import attrs
+
+from configs import strict
+from configs.errors import InvalidValueError
+
+_END_OF_FUNCTION = ("\ndef ", "\nclass ", "\nif ", "\nprint", "\n#")
+_CODE = {
+    ".py",
+    ".js",
+    ".jsx",
+    ".ts",
+    ".tsx",
+    ".go",
+    ".rs",
+    ".java",
+    ".kt",
+    ".c",
+    ".h",
+    ".cc",
+    ".cpp",
+    ".hpp",
+    ".cs",
+    ".rb",
+    ".php",
+    ".swift",
+    ".lua",
+    ".sh",
+}
+_NOT_OWN_CODE = {"node_modules", "site-packages", "vendor", "third_party", "build", "dist", "target", "venv"}
+_LARGEST_FILE = 1 << 20
+_CODE_LINE = re.compile(r"(?m)^[ \t]*(?![ \t#*]|//|/\*|--|\"\"\"|''')([^\r\n]{8,120})\r?$")
+
+
+@attrs.frozen
+class Case:
+    name: str
+    prefix: str
+    suffix: str | None
+    expected: str
+    stops: tuple[str, ...] = ()
+    ending: str = ""
+    """What the stop took off, and a scorer needs back."""
+
+
+@attrs.frozen(kw_only=True)
+class _Row:
+    task_id: str | int | None = None
+    prompt: str
+    canonical_solution: str
+    suffix: str | None = None
+
+
+def read_tasks(path: Path) -> list[Case]:
+    data = path.read_bytes()
+    try:
+        data = gzip.decompress(data) if data.startswith(b"\x1f\x8b") else data
+    except (OSError, EOFError, zlib.error):
+        raise InvalidValueError(f"{path} is a damaged gzip file.") from None
+    # Not `splitlines`, which would also cut at characters that JSON allows in a string.
+    lines = re.split(r"\r\n?|\n", strict.decode_text(data, str(path)))
+    if not (tasks := [_task(path, number, line) for number, line in enumerate(lines, start=1) if line.strip()]):
+        raise InvalidValueError(f"{path} has no tasks.")
+    return tasks
+
+
+def _task(path: Path, number: int, line: str) -> Case:
+    try:
+        row: _Row = strict.read("The line", json.loads(line), _Row)
+    except json.JSONDecodeError as error:
+        raise InvalidValueError(f"{path}, line {number}: each line must be one JSON object ({error.msg}).") from None
+    except InvalidValueError as error:
+        raise InvalidValueError(f"{path}, line {number}: {error}") from None
+    name = f"line/{number}" if row.task_id is None else str(row.task_id)
+    if name.startswith("SingleLine"):
+        return Case(name, row.prompt, row.suffix, row.canonical_solution, ("\n",), ending="\n")
+    return Case(name, row.prompt, row.suffix, row.canonical_solution, _END_OF_FUNCTION)
+
+
+def cut_holes(folder: Path, count: int, in_mid_word: bool, pattern: str | None, seed: int) -> list[Case]:
+    """Each hole runs to the end of its line. The same folder and seed give the same holes."""
+    chance, texts = random.Random(seed), dict(_sources(folder, pattern))
+    lines = [
+        (name, line)
+        for name, text in texts.items()
+        for line in _CODE_LINE.finditer(text)
+        if re.search(r"[^\W\d_]{3}", line[1])
+    ]
+    if not lines:
+        raise InvalidValueError(f"{folder} has no code to cut holes in; --glob chooses other files.")
+    cases = []
+    for name, line in chance.sample(lines, min(count, len(lines))):
+        text, cursor = texts[name], line.start(1)
+        if in_mid_word:
+            word = chance.choice(list(re.finditer(r"[^\W\d_]{3,}", line[1])))
+            cursor += chance.randrange(word.start() + 1, word.end())
+        number = text.count("\n", 0, cursor) + 1
+        cases.append(Case(f"{name}:{number}", text[:cursor], text[line.end(1) :], text[cursor : line.end(1)], ("\n",)))
+    return cases
+
+
+def _sources(folder: Path, pattern: str | None) -> Iterator[tuple[str, str]]:
+    for path in sorted(folder.glob(pattern or "**/*")):
+        relative = path.relative_to(folder)
+        is_own_code = path.suffix in _CODE and not any(
+            part in _NOT_OWN_CODE or part.startswith(".") for part in relative.parts
+        )
+        if (pattern or is_own_code) and path.is_file() and path.stat().st_size <= _LARGEST_FILE:
+            with contextlib.suppress(InvalidValueError, OSError):  # not text
+                yield str(relative), strict.decode_text(path.read_bytes(), str(path))

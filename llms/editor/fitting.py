@@ -1,0 +1,122 @@
+"""Trims an editor's context to a budget, and picks the anchor.
+
+A cut that moved with each keystroke would void the cache each time. So of all the places that would do, the one
+whose text has the lowest hash is chosen. It stays until it leaves the range, or a lower one enters.
+"""
+
+import bisect
+import zlib
+from collections.abc import Iterable
+
+import attrs
+
+from configs.request import Editor, File, Request
+from llms.text.tokenizer import Tokenizer
+
+ANCHOR_LINES = 8
+
+# Text beyond this many characters a token of budget is never tokenised, so a huge file costs no more than a long one.
+_CHARACTERS_PER_TOKEN = 8
+_HASHED_CHARACTERS = 48
+# The cursor's line is charged in steps of this many tokens, so that typing seldom changes what is left for the rest.
+_LINE_STEP = 64
+_MARKER_TOKENS = 4
+
+
+@attrs.frozen
+class Fitter:
+    tokenizer: Tokenizer
+
+    def fit(self, request: Request, editor: Editor, budget: int, with_suffix: bool) -> Request:
+        # The files come first in a prompt, so their share may not depend on the text at the cursor.
+        names = attrs.evolve(editor, path=editor.path[-budget // 16 :], repository=editor.repository[-budget // 16 :])
+        files, spent = self._newest_files(editor.files, budget // 4)
+        budget = max(2, budget - spent - self._count(names.path + names.repository) - 2 * _MARKER_TOKENS)
+
+        prefix, suffix = str(request.prompt), (request.suffix or "") if with_suffix else ""
+        short_suffix, suffix_cost = self._start_of(suffix, budget // 4)
+        prefix, prefix_cost = self._end_of_prefix(
+            prefix, budget - (suffix_cost if short_suffix == suffix else budget // 4)
+        )
+        if short_suffix != suffix and prefix == request.prompt and budget - prefix_cost > budget // 4:
+            short_suffix, _ = self._start_of(suffix, budget - prefix_cost)
+        truncated = (prefix, short_suffix, files) != (request.prompt, suffix, editor.files)
+        fitted = attrs.evolve(names, files=files, truncated=truncated)
+        return attrs.evolve(request, prompt=prefix, suffix=request.suffix and short_suffix, editor=fitted)
+
+    def _newest_files(self, files: tuple[File, ...], budget: int) -> tuple[tuple[File, ...], int]:
+        kept: list[File] = []
+        spent = 0
+        for file in reversed(files):
+            overhead = _MARKER_TOKENS + self._count(file.path[-200:])
+            if budget - spent - overhead < 8:
+                break
+            text, cost = self._end_of(file.text, budget - spent - overhead)
+            kept.append(File(file.path[-200:], text))
+            spent += overhead + cost
+            if text != file.text:
+                break
+        return tuple(reversed(kept)), spent
+
+    def _end_of_prefix(self, prefix: str, budget: int) -> tuple[str, int]:
+        line_start = prefix.rfind("\n") + 1
+        line = prefix[line_start:]
+        line_cost = (self._count(line[-budget * _CHARACTERS_PER_TOKEN :]) // _LINE_STEP + 1) * _LINE_STEP
+        if line_cost > budget // 2 or len(line) > budget * _CHARACTERS_PER_TOKEN:
+            return self._end_of(prefix, budget)
+        finished, cost = self._end_of(prefix[:line_start], budget - line_cost)
+        return finished + line, cost + line_cost
+
+    def _end_of(self, text: str, budget: int) -> tuple[str, int]:
+        """The end of `text` that fits, and its tokens."""
+        near = text[-budget * _CHARACTERS_PER_TOKEN :]
+        starts = self.tokenizer.token_starts(near)
+        if (len(starts) <= budget and len(near) == len(text)) or not starts:
+            return near, len(starts)
+        kept = starts[-budget:]
+        cut = _steady_cut(near, kept[: len(kept) // 4 + 1], kept[-1])
+        return near[cut:], len(starts) - bisect.bisect_left(starts, cut)
+
+    def _start_of(self, text: str, budget: int) -> tuple[str, int]:
+        near = text[: budget * _CHARACTERS_PER_TOKEN]
+        starts = self.tokenizer.token_starts(near)
+        if (len(starts) <= budget and len(near) == len(text)) or not starts:
+            return near, len(starts)
+        kept = starts[: budget + 1]
+        cut = _steady_cut(near, kept[-(len(kept) // 4 + 1) :], 0)
+        return near[:cut], bisect.bisect_left(starts, cut)
+
+    def _count(self, text: str) -> int:
+        return len(self.tokenizer.encode(text)) if text else 0
+
+
+def _steady_cut(text: str, token_starts: list[int], towards: int) -> int:
+    """A line's start within the range of these tokens, or else the nearest on the way `towards` what is kept.
+
+    Only where there is none is a line cut, at a token.
+    """
+    first, last = token_starts[0], token_starts[-1]
+    lines = [at + 1 for at in range(max(0, first - 1), last) if text[at] == "\n"]
+    nearest = (
+        text.find("\n", last, (last + towards) // 2)
+        if towards > last
+        else text.rfind("\n", (first + towards) // 2, first)
+    )
+    places = lines or ([nearest + 1] if nearest >= 0 else token_starts)
+    return _lowest((place, text[place : place + _HASHED_CHARACTERS]) for place in places)
+
+
+def anchor(prefix: str) -> int:
+    """The start of the cursor's line or of one of the few before it, chosen by the text that precedes each."""
+    starts = [prefix.rfind("\n") + 1]
+    while len(starts) <= ANCHOR_LINES and starts[-1] > 0:
+        starts.append(prefix.rfind("\n", 0, starts[-1] - 1) + 1)
+    # Two lines at most, so that a client's own sliding window cannot change a hash.
+    return _lowest(
+        (start, "\n".join(prefix[max(0, start - _HASHED_CHARACTERS) : start].split("\n")[-3:]))
+        for start in reversed(starts)
+    )
+
+
+def _lowest(places: Iterable[tuple[int, str]]) -> int:
+    return min(places, key=lambda place: zlib.crc32(place[1].encode()))[0]

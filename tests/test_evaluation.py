@@ -1,0 +1,124 @@
+import gzip
+import json
+import re
+
+import pytest
+from click.testing import CliRunner
+
+from configs.errors import InvalidValueError
+from llms.cli import cases
+from llms.cli.evaluation import edit_similarity
+from llms.cli.main import main
+from tests.conftest import GPT2
+from tests.support import vocabularies as v
+
+ROWS = [
+    {
+        "task_id": "SingleLineInfilling/0",
+        "prompt": "import os\nimport sys\nimpo",
+        "suffix": "\n",
+        "canonical_solution": "?\n",
+    },
+    {"task_id": "HumanEval/0", "prompt": "1, 2, 3, 4,\u2028 5,", "canonical_solution": "?"},
+]
+TEXT = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
+
+
+def evaluate(*arguments):
+    result = CliRunner().invoke(main, ["eval", *map(str, arguments)])
+    assert result.exit_code == 0, result.output
+    return [re.split(r"\s{2,}", line.strip()) for line in result.stdout.splitlines()[1:]]
+
+
+@pytest.mark.parametrize(
+    ("a", "b", "expected"),
+    [("kitten", "sitting", 4 / 7), ("", "", 1), ("abc", "", 0), ("ab", "ba", 0), ("abc", "ac", 2 / 3)],
+)
+def test_edit_similarity(a, b, expected):
+    assert edit_similarity(a, b) == edit_similarity(b, a) == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        gzip.compress(TEXT.encode()),
+        TEXT.encode("utf-8-sig"),
+        TEXT.encode("utf-16"),
+        TEXT.replace("\n{", "\r\n\r\n{").strip().encode(),
+    ],
+)
+def test_task_files_are_read_however_they_were_saved(tmp_path, data):
+    (tmp_path / "tasks").write_bytes(data)
+    assert [(case.prefix, case.suffix) for case in cases.read_tasks(tmp_path / "tasks")] == [
+        (row["prompt"], row.get("suffix")) for row in ROWS
+    ]
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        (TEXT.encode() + b"{oops", "line 3: each line must be one JSON object"),
+        (b'{"prompt": "a"}', "line 1: canonical_solution is required"),
+        (b"[]", "must be an object"),
+        (b"\n", "no tasks"),
+        (b"\xe9", "not UTF-8"),
+        (b"\x1f\x8b\x08", "damaged gzip"),
+    ],
+)
+def test_a_bad_task_file_names_the_cause(tmp_path, data, message):
+    (tmp_path / "tasks").write_bytes(data)
+    with pytest.raises(InvalidValueError, match=message):
+        cases.read_tasks(tmp_path / "tasks")
+
+
+@pytest.mark.parametrize(
+    ("name", "count"),
+    [("HumanEval", 164), ("HumanEval-SingleLineInfilling", 1033), ("HumanEval-RandomSpanInfillingLight", 164)],
+)
+def test_the_real_task_files_are_read(name, count):
+    assert len(cases.read_tasks(v.outside_data(f"humaneval/{name}.jsonl.gz"))) == count
+
+
+@pytest.mark.parametrize("text", [v.SAMPLE, v.SAMPLE.replace("\n", "\r\n")])
+def test_holes_start_in_mid_word_and_come_only_from_own_code(tmp_path, text):
+    (tmp_path / ".venv").mkdir()
+    for name, data in {
+        "a.py": text.encode(),
+        ".venv/b.py": b"foreign = code\n",
+        "c.py": b"\xff\x00binary data",
+        "d.txt": b"not code at all",
+    }.items():
+        (tmp_path / name).write_bytes(data)
+    holes = cases.cut_holes(tmp_path, 100, True, None, 0)
+    assert len(holes) == 7
+    for hole in holes:
+        assert hole.prefix + hole.expected + hole.suffix == text
+        assert (hole.prefix[-1] + hole.expected[0]).isalpha()
+        assert hole.suffix[0] in "\r\n"
+
+
+def test_scores_and_samples_agree_with_generate(gpt2, tmp_path):
+    right = gpt2.generate(ROWS[0]["prompt"], suffix="\n", stop="\n", temperature=0, max_tokens=3)[0] + "\n"
+    (tmp_path / "tasks.jsonl").write_text(TEXT.replace('"?\\n"', json.dumps(right)))
+    on, off = evaluate(
+        tmp_path / "tasks.jsonl",
+        "--model",
+        GPT2,
+        "--max-tokens",
+        3,
+        "--compare",
+        "healing",
+        "--samples",
+        tmp_path / "out.jsonl",
+    )
+    assert (on[:4], off[:3]) == (["float16, healing on", "2", "50.0%", "50.0%"], ["float16, healing off", "2", "0.0%"])
+    first, second = map(json.loads, (tmp_path / "out.float16.healing-on.jsonl").read_text().splitlines())
+    assert (first, second["task_id"]) == ({"task_id": "SingleLineInfilling/0", "completion": right}, "HumanEval/0")
+
+
+def test_settings_are_compared_side_by_side(tiny, tmp_path):
+    (tmp_path / "a.py").write_text(v.SAMPLE)
+    rows = evaluate(tmp_path, "--model", tiny("qwen2"), "--limit", 3, "--compare", "anchor", "--compare", "precision")
+    assert [row[:2] for row in rows] == [
+        [f"{precision}, anchor {state}", "3"] for precision in ("float16", "int8") for state in ("on", "off")
+    ]

@@ -1,0 +1,133 @@
+"""The wheel and the Bento, away from the checkout."""
+
+import ast
+import importlib.metadata
+import json
+import os
+import re
+import shutil
+import sys
+import sysconfig
+import tomllib
+from pathlib import Path
+
+import pytest
+
+from benchmarks import servers
+from benchmarks.models import PROJECT
+from tests.support import extras
+
+REQUEST = {"prompt": "def area", "max_tokens": 5, "temperature": 0}
+
+
+def test_every_package_that_the_source_imports_is_declared():
+    project = tomllib.loads((PROJECT / "pyproject.toml").read_text())["project"]
+    declared = {re.split(r"[<=>]", each)[0].replace("_", "-") for each in project["dependencies"]}
+    files = [PROJECT / "service.py", *(PROJECT / "llms").rglob("*.py"), *(PROJECT / "configs").rglob("*.py")]
+    nodes = [node for file in files for node in ast.walk(ast.parse(file.read_text()))]
+    modules = {alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names}
+    modules |= {node.module for node in nodes if isinstance(node, ast.ImportFrom)}
+    outside = {name.partition(".")[0] for name in modules} - sys.stdlib_module_names - {"llms", "configs", "torch_npu"}
+    owners = importlib.metadata.packages_distributions()
+    assert {owners[name][0].lower().replace("_", "-") for name in outside} == declared
+
+
+def install(folder, requirement):
+    """An environment that has this copy of tabstop, and borrows only its dependencies."""
+    extras.run(sys.executable, "-m", "venv", "--without-pip", folder)
+    packages = next(folder.glob("lib/*/site-packages"))
+    extras.run(sys.executable, "-m", "pip", "--python", folder / "bin/python", "install", "--no-deps", requirement)
+    (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+    return folder / "bin"
+
+
+@pytest.fixture(scope="module")
+def source(tmp_path_factory):
+    """The working tree, as a fresh repository."""
+    folder = tmp_path_factory.mktemp("source")
+    for name in extras.run("git", "ls-files", "--cached", "--others", "--exclude-standard").splitlines():
+        if (PROJECT / name).exists():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(PROJECT / name, folder / name)
+    for command in (
+        ["init"],
+        ["add", "."],
+        ["-c", "user.name=test", "-c", "user.email=test@example.com", "commit", "-m", "Copy"],
+    ):
+        extras.run("git", *command, cwd=folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def from_wheel(source, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("wheel")
+    extras.run(sys.executable, "-m", "pip", "wheel", "--no-deps", "--wheel-dir", folder, source)
+    return install(folder / "env", next(folder.glob("*.whl")))
+
+
+@pytest.fixture
+def elsewhere(tiny, tmp_path):
+    """A user's folder, with a model and with files that bear our modules' names."""
+    shutil.copytree(tiny("qwen2"), tmp_path / "work" / "my-model")
+    (tmp_path / "work" / "configs").mkdir()
+    for name in ("service.py", "click.py", "configs/__init__.py"):
+        (tmp_path / "work" / name).write_text("raise SystemExit('the wrong file ran')")
+    return tmp_path / "work"
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("way", ["wheel", "git"])
+def test_an_installed_copy_serves_from_any_folder(source, from_wheel, elsewhere, tmp_path, way):
+    programs = from_wheel if way == "wheel" else install(tmp_path / "env", f"git+file://{source}")
+    with servers.Server([programs / "tabstop", "serve", "my-model"], cwd=elsewhere) as server:
+        assert server.post("/v1/completions", REQUEST)["usage"]["completion_tokens"] == 5
+        assert Path(server.processes[-1].cwd()).is_relative_to(programs.parent)
+        (connection := server.connect()).request("GET", "/playground/main.js")
+        assert connection.getresponse().status == 200
+
+
+def assert_holds_only_the_product(bento):
+    files = [path for path in bento.rglob("*") if path.is_file()]
+    assert {path.relative_to(bento / "src").parts[0] for path in files if path.is_relative_to(bento / "src")} == {
+        "bentofile.yaml",
+        "configs",
+        "llms",
+        "service.py",
+    }
+    assert (bento / "src/llms/api/playground/index.html").exists()
+    assert "torch==" in (bento / "env/python/requirements.txt").read_text()
+    assert not [path for path in files if b"hush-hush" in path.read_bytes()]
+
+
+SECRETS = {"TABSTOP_API_KEY": "hush-hush", "HF_TOKEN": "hush-hush"} | dict.fromkeys(
+    ("PIP_INDEX_URL", "UV_INDEX", "UV_INDEX_URL"), "http://127.0.0.1:9/hush-hush"
+)
+
+
+@pytest.mark.full
+def test_bentoml_build_works_in_the_root(source, tmp_path):
+    (source / ".env").write_text("hush-hush")
+    extras.run(
+        sys.executable, "-m", "bentoml", "build", cwd=source, env=os.environ | SECRETS | {"BENTOML_HOME": str(tmp_path)}
+    )
+    assert_holds_only_the_product(next(tmp_path.glob("bentos/tabstop/*/src")).parent)
+
+
+@pytest.mark.full
+def test_a_bento_holds_its_model_and_serves_offline_in_an_empty_home(from_wheel, elsewhere, tmp_path):
+    building = {"cwd": elsewhere, "env": os.environ | SECRETS | {"BENTOML_HOME": str(tmp_path / "first")}}
+    bentoml = [from_wheel / "python", "-P", "-m", "bentoml"]
+    tag = extras.run(from_wheel / "tabstop", "build", "my-model", "--precision", "int8", **building).strip()
+    assert json.loads(extras.run(*bentoml, "get", tag, "-o", "json", **building))["models"][0]["tag"].startswith(
+        "my-model:"
+    )
+    assert_holds_only_the_product(tmp_path / "first/bentos" / tag.replace(":", "/"))
+    extras.run(*bentoml, "export", tag, tmp_path / "out.bento", **building)
+    shutil.rmtree(tmp_path / "first"), shutil.rmtree(elsewhere / "my-model")
+
+    offline = {"BENTOML_HOME": str(tmp_path / "second"), "HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path / "no-hub")}
+    extras.run(*bentoml, "import", tmp_path / "out.bento", cwd=tmp_path, env=os.environ | offline)
+    with servers.Server([*bentoml, "serve", tag, "--host", "127.0.0.1"], offline, cwd=tmp_path) as server:
+        reply = server.post("/v1/completions", REQUEST)
+        assert (reply["model"], reply["usage"]["completion_tokens"]) == ("my-model", 5)
+    assert "native, int8" in server.log
