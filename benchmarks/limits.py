@@ -115,6 +115,8 @@ def report(folder: Path, precision: str, rounds: int) -> Iterator[str]:
             statistics.median(each) / 1e9 for each in zip(*(one_round() for _ in range(rounds)), strict=True)
         )
     yield (
-        f"At {precision}, decoding reads {read:.1f} GB/s of weights, {read / bandwidth:.0%} of the {bandwidth:.1f} that plain reads reach. "
-        f"A prompt's linear layers get {reached:.0f} billion operations a second, {reached / peak:.0%} of the peak of {peak:.0f}."
+        f"At {precision}, decoding reads {read:.1f} GB/s of weights, {read / bandwidth:.0%} of the "
+        f"{bandwidth:.1f} that plain reads reach. "
+        f"A prompt's linear layers get {reached:.0f} billion operations a second, "
+        f"{reached / peak:.0%} of the peak of {peak:.0f}."
     )

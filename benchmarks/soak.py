@@ -95,7 +95,8 @@ def soak(server: Server, count: int, clients: int) -> list[str]:
     time.sleep(1)
     held = _gauge(server, "cache_pages_in_use") + _gauge(server, "queue_length")
     print(
-        f"{dict(outcomes)}; {held:.0f} pages or places still held; MB after each fifth: {[round(each) for each in memory]}"
+        f"{dict(outcomes)}; {held:.0f} pages or places still held; "
+        f"MB after each fifth: {[round(each) for each in memory]}"
     )
     faults = [
         f"{n} × {outcome}"

@@ -91,6 +91,6 @@ def contention(folder: Path, precision: str, rounds: int) -> str:
         results = [workloads.typing_beside_a_prompt(server, number) for number in range(rounds)]
     alone, usual = statistics.median(each[0] for each in results), statistics.median(b / a for a, b, _ in results)
     return (
-        f"At {precision} a keystroke waits {1000 * alone:.0f} ms alone. While a 2,000-token prompt is being read it waits "
-        f"{usual:.1f} times as long, and at worst {max(c / a for a, _, c in results):.1f} times."
+        f"At {precision} a keystroke waits {1000 * alone:.0f} ms alone. While a 2,000-token prompt is being read, "
+        f"it waits {usual:.1f} times as long, and at worst {max(c / a for a, _, c in results):.1f} times."
     )

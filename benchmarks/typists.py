@@ -13,7 +13,8 @@ from benchmarks import workloads
 
 def _type(url: str, key: str | None, number: int, seconds: float, pause: float) -> tuple[list[float], int]:
     """The waits, without the first in each file, and the count of refusals."""
-    waits, refused, chance = [], 0, random.Random(number)
+    waits: list[float] = []
+    refused, chance = 0, random.Random(number)
     time.sleep(chance.uniform(0, pause))
     deadline = time.monotonic() + seconds
     with httpx.Client(headers={"authorization": f"Bearer {key}"} if key else {}, timeout=300) as client:
@@ -49,7 +50,8 @@ def main(url: str, typists: int, seconds: float, pause: float, keys: tuple[str, 
         raise click.ClickException(f"Too few suggestions came back to measure; {refused} were refused.")
     median, slow = statistics.median(waits), statistics.quantiles(waits, n=20, method="inclusive")[-1]
     print(
-        f"{typists} typists, {len(waits)} suggestions, {refused} refused: median {1000 * median:.0f} ms, 95th percentile {1000 * slow:.0f} ms"
+        f"{typists} typists, {len(waits)} suggestions, {refused} refused: "
+        f"median {1000 * median:.0f} ms, 95th percentile {1000 * slow:.0f} ms"
     )
 
 

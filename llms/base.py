@@ -309,6 +309,8 @@ class LLM:
     def submit(self, request: Request) -> Stream:
         """Checks and tokenises a request. Every route and every method above comes through here."""
         loaded = self.loaded
+        if not isinstance(request.prompt, str):
+            loaded.planner.check_ids("prompt", request.prompt)
         given = self.apply_conventions(loaded.reader.read(request))
         options = given.options
         if isinstance(given.prompt, str):

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from benchmarks import models, servers
-from tests.conftest import GPT2
+from tests.conftest import GPT2, SMOLLM2
 from tests.support import checkpoints, extras
 
 PROMPT = "def add(a, b):"
@@ -97,8 +97,8 @@ def test_the_playground_in_a_browser(tmp_path):
         ("--api-key", "open-sesame", "--family", "tests.support.subclasses:WritesScripts"),
     )
     with (
-        servers.tabstop(models.standin("qwen-coder"), "--precision", "int8") as server,
-        servers.tabstop(GPT2, *guarded) as other,
+        servers.tabstop(SMOLLM2, "--precision", "int8") as server,
+        servers.tabstop(models.standin("starcoder"), *guarded) as other,
     ):
         extras.run_script(
             "browser.py", chromium, server.url, other.url, "open-sesame", os.environ.get("SCREENSHOTS", tmp_path)

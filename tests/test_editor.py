@@ -179,6 +179,7 @@ def test_a_keystroke_within_a_line_runs_only_a_few_prompt_tokens(roomy, text):
         for column in range(len(lines[number])):
             *_, last = roomy.stream("".join(lines[:number]) + lines[number][:column], suffix=suffix, max_tokens=1)
             (within if column else at_breaks).append(last.usage.prompt_tokens - last.usage.cached_tokens)
+    del at_breaks[0]  # the first request, which reads the file
     print(f"tokens a keystroke: {sum(within) / len(within):.2f}, at most {max(within)}; at line breaks {at_breaks}")
     assert sum(within) / len(within) <= 8
     assert sorted(at_breaks)[len(at_breaks) // 2] <= 40

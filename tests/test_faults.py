@@ -85,6 +85,7 @@ def test_part_of_a_character_reports_its_own_bytes(api):
 @pytest.mark.parametrize("name", ["logit_bias", "prompt", "stop_token_ids", "suppress_tokens"])
 def test_an_id_outside_the_vocabulary_is_refused_and_the_engine_goes_on(api, name, token):
     assert api.refused(PATH, **force(token) if name == "logit_bias" else {name: [token]})["param"] == name
+    assert api.refused(PATH, prompt=[token, 1, 2, 3], truncation_length=2, token_healing=True)["param"] == "prompt"
     assert api.complete(max_tokens=1)["text"]
 
 

@@ -91,7 +91,6 @@ class Proxy:
         env = {"LISTEN": f"127.0.0.1:{port}", "CERTIFICATE": str(certificate)}
         env |= {f"REPLICA_{n}": f"127.0.0.1:{replica.port}" for n, replica in enumerate(replicas, start=1)}
         command, self.log = [extras.program("haproxy"), "-f", PROJECT / "deploy/base/haproxy.cfg"], folder / "proxy.log"
-        extras.run(*command, "-c", env=env | {"REPLICAS": "replicas.invalid:3000"})
         with self.log.open("w") as log:
             self.process = subprocess.Popen(command, env=env, stdout=log, stderr=log)
         self.client = httpx.Client(
@@ -196,7 +195,7 @@ def test_a_real_api_server_accepts_the_manifests_and_refuses_a_misspelt_one(tmp_
         [PROJECT / "deploy/check-manifests", tmp_path / "wrong.yaml"], env=env, capture_output=True, text=True
     )
     assert result.stdout.count("deployment.apps/tabstop created") == 2, result.stderr
-    assert "secret/tabstop-tls created" in result.stdout
+    assert "secret/tabstop-keys created" in result.stdout
     assert (result.returncode, "startProbe" in result.stderr) == (1, True)
 
 

@@ -100,7 +100,7 @@ def assert_holds_only_the_product(bento):
 
 
 SECRETS = {"TABSTOP_API_KEY": "hush-hush", "HF_TOKEN": "hush-hush"} | dict.fromkeys(
-    ("PIP_INDEX_URL", "UV_INDEX", "UV_INDEX_URL"), "http://127.0.0.1:9/hush-hush"
+    ("PIP_INDEX_URL", "UV_INDEX", "UV_INDEX_URL"), "file:///hush-hush"
 )
 
 
@@ -118,9 +118,9 @@ def test_a_bento_holds_its_model_and_serves_offline_in_an_empty_home(from_wheel,
     building = {"cwd": elsewhere, "env": os.environ | SECRETS | {"BENTOML_HOME": str(tmp_path / "first")}}
     bentoml = [from_wheel / "python", "-P", "-m", "bentoml"]
     tag = extras.run(from_wheel / "tabstop", "build", "my-model", "--precision", "int8", **building).strip()
-    assert json.loads(extras.run(*bentoml, "get", tag, "-o", "json", **building))["models"][0]["tag"].startswith(
-        "my-model:"
-    )
+    assert json.loads(extras.run(*bentoml, "get", tag, "-o", "json", **building))["services"][0]["models"][0][
+        "tag"
+    ].startswith("my-model:")
     assert_holds_only_the_product(tmp_path / "first/bentos" / tag.replace(":", "/"))
     extras.run(*bentoml, "export", tag, tmp_path / "out.bento", **building)
     shutil.rmtree(tmp_path / "first"), shutil.rmtree(elsewhere / "my-model")

@@ -12,7 +12,7 @@ expect.set_options(timeout=30_000)
 
 
 def type_and_accept(page):
-    source, ghost = page.get_by_label("Code"), page.locator("#ghost")
+    source, ghost = page.get_by_label("Code", exact=True), page.locator("#ghost")
     source.press_sequentially("if n")
     expect(ghost).not_to_be_empty()
     expect(page.locator("#cached")).to_contain_text("tokens")
@@ -32,7 +32,7 @@ def type_and_accept(page):
 
 def hover_and_copy(page):
     page.get_by_role("tab", name="Editor").press("ArrowRight")
-    page.get_by_label("Prompt").fill("# Don't $guess\ndef is_prime(n):")
+    page.get_by_label("Prompt", exact=True).fill("# Don't $guess\ndef is_prime(n):")
     page.get_by_role("button", name="Complete").click()
     page.locator(".token").nth(12).hover()
     expect(page.get_by_role("tooltip").locator("div")).to_have_count(5)
@@ -44,15 +44,15 @@ def hover_and_copy(page):
     reply = json.loads(subprocess.check_output(["sh", "-c", page.evaluate("navigator.clipboard.readText()") + " -s"]))
     assert (
         page.locator("#coloured").text_content()
-        == page.get_by_label("Prompt").input_value() + reply["choices"][0]["text"]
+        == page.get_by_label("Prompt", exact=True).input_value() + reply["choices"][0]["text"]
     )
 
 
 def chat_and_stop(page):
     page.get_by_role("tab", name="Chat").click()
-    page.get_by_label("Message").fill("Write a Python function that reverses a string.")
+    page.get_by_label("Message", exact=True).fill("Write a Python function that reverses a string.")
     page.get_by_label("max_tokens").fill("80")
-    page.get_by_label("Message").press("Enter")
+    page.get_by_label("Message", exact=True).press("Enter")
     expect(page.locator(".assistant")).not_to_be_empty()
     expect(page.locator("#stop")).to_be_disabled()
     page.screenshot(path=f"{folder}/chat.png")
@@ -60,8 +60,8 @@ def chat_and_stop(page):
     page.get_by_text("More options").click()
     page.get_by_label("max_tokens").fill("4000")
     page.get_by_label("ban_eos_token").select_option("true")
-    page.get_by_label("Message").fill("Go on.")
-    page.get_by_label("Message").press("Enter")
+    page.get_by_label("Message", exact=True).fill("Go on.")
+    page.get_by_label("Message", exact=True).press("Enter")
     reply = page.locator(".assistant").nth(1)
     expect(reply).not_to_be_empty()
     page.get_by_role("button", name="Stop").click()
@@ -71,19 +71,20 @@ def chat_and_stop(page):
 
 
 def markup_stays_text(page):
-    """This server needs a key, has no markers, and every reply of its is a script."""
+    """This server needs a key, has markers, and every reply of its is a script."""
     expect(page.get_by_role("alert")).to_contain_text("key")
     page.get_by_label("API key").fill(key)
     page.get_by_label("API key").press("Enter")
-    expect(page.locator("#no-infill")).to_be_visible()
-    page.get_by_label("Code").press_sequentially("x")
+    expect(page.locator("#model")).to_contain_text("starcoder")
+    expect(page.locator("#no-infill")).to_be_hidden()
+    page.get_by_label("Code", exact=True).press_sequentially("x")
     expect(page.locator("#ghost")).to_contain_text("<script>")
     page.get_by_role("tab", name="Probabilities").click()
     page.get_by_role("button", name="Complete").click()
     expect(page.locator("#coloured")).to_contain_text("<script>")
     page.get_by_role("tab", name="Chat").click()
-    page.get_by_label("Message").fill("<img src=x>")
-    page.get_by_label("Message").press("Enter")
+    page.get_by_label("Message", exact=True).fill("<img src=x>")
+    page.get_by_label("Message", exact=True).press("Enter")
     expect(page.locator(".assistant")).to_contain_text("<script>document.title='ran'</script>")
     assert (page.title(), page.locator("main script, main img").count()) == ("tabstop", 0)
 
@@ -91,14 +92,14 @@ def markup_stays_text(page):
 with sync_playwright() as playwright:
     browser = playwright.chromium.launch(executable_path=chromium, args=["--disable-quic"])
     context = browser.new_context(
-        viewport={"width": 1100, "height": 560}, permissions=["clipboard-read", "clipboard-write"]
+        viewport={"width": 1100, "height": 520}, permissions=["clipboard-read", "clipboard-write"]
     )
     page, fetched, errors = context.new_page(), [], []
     page.on("request", lambda request: fetched.append(request.url))
     page.on("pageerror", lambda error: errors.append(error))
     page.goto(url)
     expect(page.locator("#model")).to_contain_text("tokens")
-    expect(page.locator("#no-infill")).to_be_hidden()
+    expect(page.locator("#no-infill")).to_be_visible()
     type_and_accept(page)
     page.emulate_media(color_scheme="dark")
     hover_and_copy(page)

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import bentoml
 
-from llms import GPT2, Qwen2, TextFilter
+from llms import GPT2, Qwen2, StarCoder, TextFilter
 
 
 class Shouting(TextFilter):
@@ -45,7 +45,7 @@ class Scripting(TextFilter):
         return "<script>document.title='ran'</script>"
 
 
-class WritesScripts(GPT2):
+class WritesScripts(StarCoder):
     def postprocess(self, options):
         return Scripting()
 

@@ -3,7 +3,6 @@
 A step's tokens go through the model as one long row. This function tells the sequences apart again.
 """
 
-import functools
 import itertools
 from collections.abc import Sequence
 from typing import Any
@@ -63,10 +62,15 @@ class Batch:
         self.calls = 0
         self.windows: set[int | None] = set()
         self.positions = [span.position + offset for span in spans for offset in range(len(span.tokens))]
-        self.on = functools.cache(self._indexes)
+        self._by_device: dict[torch.device, tuple[torch.Tensor, list[_Group]]] = {}
+
+    def on(self, device: torch.device) -> tuple[torch.Tensor, list[_Group]]:
+        """The slot of each new token, and the groups."""
+        if device not in self._by_device:
+            self._by_device[device] = self._indexes(device)
+        return self._by_device[device]
 
     def _indexes(self, device: torch.device) -> tuple[torch.Tensor, list[_Group]]:
-        """The slot of each new token, and the groups."""
         positions, new_slots, groups = (
             torch.tensor(self.positions),
             torch.empty(len(self.positions), dtype=torch.long),

@@ -1,0 +1,78 @@
+"""Keeps the manual in step with the code. Where a table is stale, the failure shows the row to paste."""
+
+import json
+import re
+
+import attrs
+import pytest
+
+from benchmarks.models import PROJECT
+from configs import strict
+from configs.generation import GenerationOptions
+from configs.settings import Settings
+from llms.api.app import ENDPOINTS
+from llms.cli.main import main
+from llms.store import families
+
+
+def page(name):
+    return (PROJECT / "docs" / name).read_text()
+
+
+def row(field):
+    low, high = field.metadata["low"], field.metadata["high"]
+    limit = (
+        ""
+        if low is high is None
+        else f"≥ {low}"
+        if high is None
+        else f"≤ {high}"
+        if low is None
+        else f"{low} to {high}"
+    )
+    default = "" if field.default in (None, (), {}, "") else f"`{json.dumps(field.default)}`"
+    names = ", ".join(f"`{name}`" for name in strict.names_of(field))
+    return f"| {names} | {default} | {'64 bits' if field.name == 'seed' else limit} | {field.metadata['summary']} |"
+
+
+@pytest.mark.parametrize(
+    ("name", "heading", "cls"), [("api.md", "Option", GenerationOptions), ("usage.md", "Setting", Settings)]
+)
+def test_the_table_lists_exactly_the_fields(name, heading, cls):
+    table = re.search(rf"(?m)^\| {heading} \| Default .*\n.*\n((?:\|.*\n)+)", page(name))
+    assert table[1].splitlines() == [row(field) for field in attrs.fields(cls)]
+
+
+def own_fields(cls):
+    for field in attrs.fields(cls):
+        yield field.name
+        for kind in strict.members(field.type):
+            yield from own_fields(kind) if attrs.has(kind) else ()
+
+
+def test_every_route_and_each_of_its_own_fields_is_described():
+    listed = set(re.findall(r"(?m)^\| `((?:GET|POST) /\S*)`", page("api.md")))
+    others = {f"GET {path}" for path in ("/", "/health", "/livez", "/readyz", "/metrics", "/openapi.json")}
+    assert listed == {f"{each.method} {each.route}" for each in ENDPOINTS} | others
+    names = {name for each in ENDPOINTS if each.body for name in own_fields(each.body)}
+    assert not [name for name in names if not re.search(rf"`[\w.]*\b{name}\b[\w.]*`", page("api.md"))]
+
+
+def test_every_command_family_and_alias_is_described():
+    assert not [name for name in main.commands if f"`tabstop {name}" not in page("usage.md")]
+    names = [name for family in families.built_in() for name in (family.__name__, *family.config.models)]
+    assert not [name for name in names if f"`{name}`" not in page("families.md")]
+
+
+def test_the_example_family_is_shown_whole_and_is_short():
+    example = (PROJECT / "examples/safe_python.py").read_text()
+    assert example in page("families.md")
+    assert len(example.splitlines()) < 40
+
+
+def test_links_and_named_source_files_exist():
+    for path in (PROJECT / "README.md", *(PROJECT / "docs").glob("*.md")):
+        text = path.read_text()
+        targets = [path.parent / link for link in re.findall(r"\]\((?!https?:|#)([^)#]+)", text)]
+        targets += [PROJECT / name for name in re.findall(r"`((?:llms|configs|tests|deploy|examples)/[\w./-]*)`", text)]
+        assert not [target for target in targets if not target.exists()], path
