@@ -42,14 +42,14 @@ HEADER = (
 def run_in_turn(
     ours: Callable[[int], Round], theirs: Callable[[int], Round], rounds: int
 ) -> tuple[list[Round], list[Round]]:
-    """An extra first round warms both up. They take turns to go first, since a machine's speed drifts."""
+    """They take turns to go first, since a machine's speed drifts."""
     results: tuple[list[Round], list[Round]] = ([], [])
-    for number in range(rounds + 1):
+    for number in range(rounds):
         for side in (0, 1) if number % 2 else (1, 0):
             time.sleep(0.3)  # for the other's threads to stop spinning
             results[side].append((ours, theirs)[side](number))
         _require_same_work(results[0][-1], results[1][-1])
-    return results[0][1:], results[1][1:]
+    return results
 
 
 def _require_same_work(a: Round, b: Round) -> None:

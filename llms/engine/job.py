@@ -74,8 +74,8 @@ class Job(abc.ABC):
         self._scheduler.record(sequence, work.stop)
         if self._first_token is None:
             self._prompt_computed, self._prompt_run = work.stop, self._prompt_run + work.stop - work.start
-        for row in logits[: len(logits) - len(work.draft)]:
-            require_finite(row)
+        for row in range(logits.shape[0] - len(work.draft)):
+            require_finite(logits[row])
 
         inside = range(sequence.logits_from, min(work.stop, len(prompt) - 1))
         sequence.logits_from = max(sequence.logits_from, work.stop)
@@ -83,7 +83,7 @@ class Job(abc.ABC):
             self._read_prompt(inside, logits, hidden)
         if work.stop == len(sequence.tokens):
             self._first_token = self._first_token or time.monotonic()
-            self._advance(work, logits[len(inside) :], None if hidden is None else hidden[len(inside) :])
+            self._advance(work, logits[len(inside) :] if inside else logits, None if hidden is None else hidden[len(inside) :])
 
     def close(self) -> None:
         self.done, self._ended = True, self._ended or time.monotonic()

@@ -32,6 +32,7 @@ class Sampler:
             (cut, value)
             for cut in truncation.TRUNCATIONS
             if (value := getattr(options, cut.__name__)) not in (_DEFAULTS[cut.__name__].default, -1)
+            and not (cut is truncation.top_k and value <= rows.FEW)  # `distribution` starts with those
         ]
 
     def choose(self, scores: torch.Tensor, luck: float) -> int:
