@@ -186,6 +186,7 @@ class LLM:
             backend = self.create_backend(checkpoint)
         except (TypeError, ValueError, ZeroDivisionError) as error:
             raise ModelError(f"The model is damaged: a value in its config makes no sense ({error}).") from error
+        logger.info("%s runs on the %s backend, at %s.", stored.tag, backend.name, backend.precision)
         planner = Planner(
             tokenizer=tokenizer,
             end_ids=end_ids,
@@ -195,16 +196,9 @@ class LLM:
         )
         reader = Reader([self.config, *(family.config for family in families.all_families())])
         budget = self.settings.editor_context or (1536 if backend.device == "cpu" else 8192)
-        loaded = Loaded(
-            stored,
-            Engine(backend, tokenizer),
-            layout,
-            planner,
-            reader,
-            Prompter(layout, budget, backend.context_length),
-        )
-        loaded.engine.warm_up(layout.arrange(Request("", GenerationOptions())))
-        return loaded
+        engine = Engine(backend, tokenizer)
+        engine.warm_up(layout.arrange(Request("", GenerationOptions())))
+        return Loaded(stored, engine, layout, planner, reader, Prompter(layout, budget, backend.context_length))
 
     def _end_ids(self, checkpoint: Checkpoint, tokenizer: Tokenizer) -> frozenset[int]:
         # A config's ids can be wrong, so they count only if the tokenizer agrees that they are special.

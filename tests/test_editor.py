@@ -83,6 +83,12 @@ def test_healing_finishes_a_word_and_reports_only_its_new_part(gpt2):
     assert gpt2.generate(prompt, temperature=0, max_tokens=1) != ["rt"]
 
 
+def test_a_last_line_break_may_still_join_the_next_lines_indent(tmp_path):
+    with LLM.from_pretrained(checkpoints.with_real_tokenizer("starcoder2", "starcoder2", tmp_path / "real")) as llm:
+        (joined,) = llm.tokenizer.encode("\n   ")
+        assert llm.generate("def f():\n", token_healing=True, max_tokens=1, logit_bias={joined: 100}) == ["   "]
+
+
 def test_text_that_the_tokenizer_changes_is_not_healed(tmp_path):
     tokenizer = v.byte_level()
     tokenizer.normalizer = v.normalizers.Lowercase()

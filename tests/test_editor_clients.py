@@ -200,6 +200,7 @@ def test_a_warm_up_caches_the_other_files(client):
     assert "chunk_15" in warm["prompt"]
     assert "chunk_0" not in warm["prompt"]
     assert client.ok(INFILL, **VIM | chunks)["timings"]["cache_n"] >= warm["tokens_evaluated"] - 3
+    assert client.ok(INFILL, **VIM | chunks | {"cache_prompt": False})["timings"]["cache_n"] == 0
 
 
 def test_llama_vscode_gets_three_choices_of_which_the_first_is_greedy(client):

@@ -1,5 +1,6 @@
 """llama.cpp's /infill, which llama.vim and llama.vscode call."""
 
+import secrets
 from collections.abc import Iterator
 from typing import Any
 
@@ -33,6 +34,7 @@ class InfillBody:
     input_extra: tuple[Chunk, ...] = field((), "Other files, oldest first.", high=1024)
     n_indent: int = field(0, "End at the first later line that is indented less than this.", 0)
     t_max_predict_ms: float = field(0.0, "Once writing has taken this long, end at the next line break.", -1)
+    cache_prompt: bool = field(True, "False reads nothing from the cache.")
     response_fields: tuple[str, ...] = field((), "Return only these paths, such as `timings/prompt_n`.", high=64)
     stream: bool = field(False, "Send the reply as server-sent events.")
 
@@ -58,6 +60,8 @@ def _requests(call: Call[InfillBody]) -> list[Request]:
     choices, others = [first], call.options({"temperature": _TEMPERATURE_OF_OTHERS})
     if first.n > 1 and first != others and not first.best_of:
         choices = [attrs.evolve(first, n=1), attrs.evolve(others, n=others.n - 1)]
+    if not body.cache_prompt:
+        choices = [attrs.evolve(options, cache_salt=secrets.token_hex()) for options in choices]
     return [Request(body.input_prefix + body.prompt, options, body.input_suffix, editor=editor) for options in choices]
 
 

@@ -83,7 +83,9 @@ class Job(abc.ABC):
             self._read_prompt(inside, logits, hidden)
         if work.stop == len(sequence.tokens):
             self._first_token = self._first_token or time.monotonic()
-            self._advance(work, logits[len(inside) :] if inside else logits, None if hidden is None else hidden[len(inside) :])
+            self._advance(
+                work, logits[len(inside) :] if inside else logits, None if hidden is None else hidden[len(inside) :]
+            )
 
     def close(self) -> None:
         self.done, self._ended = True, self._ended or time.monotonic()

@@ -13,6 +13,7 @@ from llms.backends.base import Output, Span
 from llms.backends.pytorch.backend import Placed, TorchBackend
 
 _CACHE_NAMES = ("past_key_values", "cache", "cache_params", "state")
+_ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
 
 
 @attrs.define
@@ -31,6 +32,8 @@ class StatefulBackend(TorchBackend):
         self.context_length = min(own_context, settings.context_length or own_context)
         self._parameters = inspect.signature(self.model.forward).parameters
         self._cache_name = next((name for name in _CACHE_NAMES if name in self._parameters), None)
+        layers = set(getattr(self.model.config, "layer_types", None) or ())
+        self._is_recurrent = self._cache_name != "past_key_values" or not layers <= _ATTENTION_LAYERS
         self._states: dict[int, _State] = {}
 
     def _forward(self, spans: Sequence[Span]) -> Output:
@@ -41,7 +44,7 @@ class StatefulBackend(TorchBackend):
         state.tokens += span.tokens
         if span.encoder_ids is not None and state.encoded is None:
             state.encoded = self.model.get_encoder()(input_ids=self._placed.ids(span.encoder_ids))
-        if self._cache_name == "past_key_values" and not self._is_recurrent:
+        if not self._is_recurrent:
             return self._run(state, len(state.tokens), span.wanted)
         # Some recurrent layers forget their state when given several tokens, so a prompt waits until it is whole.
         if not span.wanted:
@@ -50,11 +53,6 @@ class StatefulBackend(TorchBackend):
             return self._run(state, len(state.tokens), span.wanted)
         steps = [self._run(state, stop + 1, 1) for stop in range(state.cached, len(state.tokens))]
         return _joined(steps[-span.wanted :])
-
-    @property
-    def _is_recurrent(self) -> bool:
-        kinds = getattr(self.model.config, "layer_types", None) or ()
-        return any(kind not in ("full_attention", "sliding_attention", "chunked_attention") for kind in kinds)
 
     def _run(self, state: _State, stop: int, wanted: int) -> Output:
         ids = self._placed.ids(state.tokens[state.cached : stop])
