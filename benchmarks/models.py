@@ -13,6 +13,25 @@ import filelock
 PROJECT = Path(__file__).parent.parent
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "tabstop", "checkpoints")
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+QWEN_SHAPES = {
+    "qwen-0.5b": {
+        "hidden_size": 896,
+        "intermediate_size": 4864,
+        "num_hidden_layers": 24,
+        "num_attention_heads": 14,
+        "num_key_value_heads": 2,
+        "vocab_size": 151936,
+        "tie_word_embeddings": True,
+    },
+    "qwen-7b": {
+        "hidden_size": 3584,
+        "intermediate_size": 18944,
+        "num_hidden_layers": 28,
+        "num_attention_heads": 28,
+        "num_key_value_heads": 4,
+        "vocab_size": 152064,
+    },
+}
 
 
 def _cached(name: str, build: Callable[[Path], object]) -> Path:
@@ -43,6 +62,12 @@ def gguf(folder: Path, precision: str) -> Path:
     return _cached(f"{folder.name}-{precision}.gguf", lambda file: _run("to_gguf", folder, file, precision))
 
 
+def qwen_config(shape: str) -> Any:
+    import transformers
+
+    return transformers.Qwen2Config(**QWEN_SHAPES[shape], bos_token_id=0, eos_token_id=0)
+
+
 def _build_random(shape: str, folder: str) -> None:
     import torch
     import transformers
@@ -52,9 +77,7 @@ def _build_random(shape: str, folder: str) -> None:
     if shape == "gptj-1b":
         config = transformers.GPTJConfig(n_embd=2048, n_layer=16, n_head=16, bos_token_id=0, eos_token_id=0)
     else:
-        sizes = {"hidden_size": 896, "intermediate_size": 4864, "num_hidden_layers": 24, "vocab_size": 151936}
-        heads = {"num_attention_heads": 14, "num_key_value_heads": 2}
-        config = transformers.Qwen2Config(**sizes, **heads, tie_word_embeddings=True, bos_token_id=0, eos_token_id=0)
+        config = qwen_config(shape)
         # Real tokens for every row, so that both servers sample over the whole of Qwen's vocabulary.
         tokenizer = _with_more_tokens(tokenizer, config.vocab_size)
     torch.manual_seed(0)

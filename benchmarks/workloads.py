@@ -44,7 +44,7 @@ def passage(number: int, length: int) -> str:
     return text[start : start + length]
 
 
-def complete(server: Server, prompt: str, max_tokens: int, **options: Any) -> Round:
+def complete(server: Server, prompt: str | list[int], max_tokens: int, **options: Any) -> Round:
     body = {
         "prompt": prompt,
         "max_tokens": max_tokens,
@@ -59,7 +59,7 @@ def complete(server: Server, prompt: str, max_tokens: int, **options: Any) -> Ro
     return Round(time.perf_counter() - began, last["usage"]["prompt_tokens"], last["usage"]["completion_tokens"])
 
 
-def _total(seconds: float, rounds: Sequence[Round]) -> Round:
+def total(seconds: float, rounds: Sequence[Round]) -> Round:
     return Round(seconds, sum(each.prompt_tokens for each in rounds), sum(each.completion_tokens for each in rounds))
 
 
@@ -89,7 +89,7 @@ def team(server: Server, number: int) -> Round:
     with concurrent.futures.ThreadPoolExecutor(8) as clients:
         began = time.perf_counter()
         rounds = list(clients.map(client, range(8)))
-        return _total(time.perf_counter() - began, rounds)
+        return total(time.perf_counter() - began, rounds)
 
 
 def long(server: Server, number: int) -> Round:
@@ -144,7 +144,7 @@ def press(server: Server, body: dict[str, Any]) -> Round:
 def typing(server: Server, number: int) -> Round:
     """The mean wait, with the line break but without the first request."""
     _, *rounds = (press(server, body) for body in keystrokes(number))
-    return _total(statistics.fmean(each.seconds for each in rounds), rounds)
+    return total(statistics.fmean(each.seconds for each in rounds), rounds)
 
 
 def typing_beside_a_prompt(server: Server, number: int) -> tuple[float, float, float]:

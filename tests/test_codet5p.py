@@ -12,8 +12,8 @@ from llms.backends.pytorch.codet5p_model import CodeT5pModel
 from tests.support import checkpoints, traffic
 from tests.support import vocabularies as v
 from tests.support.engines import all_logits
+from tests.support.gpu import DEVICES
 from tests.support.http import serving
-from tests.test_torch_backend import GPU, needs_gpu
 
 LARGE = Path(__file__).parent / "data" / "codet5p-tiny"
 CASES = json.loads((LARGE / "expected.json").read_text())
@@ -33,9 +33,9 @@ def small(tiny):
         yield llm
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param(GPU, marks=needs_gpu)])
+@pytest.mark.parametrize("device", DEVICES)
 def test_large_gives_the_expected_logits(device):
-    with CodeT5p(LARGE, device=device, precision="float32") as llm:
+    with CodeT5p(LARGE, device=device, precision="float32", cache_mb=16) as llm:
         for case in CASES:
             logits = all_logits(llm.backend, case["decoder_ids"], chunk=7, encoder_ids=case["encoder_ids"])
             assert logits[-1].tolist() == pytest.approx(case["next_logits"], abs=1e-3)

@@ -100,7 +100,7 @@ def test_each_request_logs_one_line_without_its_text(api, caplog):
     with caplog.at_level(logging.INFO, "tabstop"):
         api.post(
             "/v1/engines/secret/completions",
-            json={"prompt": "secret\n", "seed": 7, "max_tokens": 3, "ignore_eos": True},
+            json={"prompt": "secret\n", "seed": 7, "max_tokens": 3, "ignore_eos": True, "raw": True},
         )
     (line,) = [record.message for record in caplog.records if record.name == "tabstop"]
     assert re.search(r"done: 2 tokens in, \d cached, 3 out, wait \d+ ms, [\d.]+ tokens/s, seed 7$", line)

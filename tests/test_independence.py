@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from llms import LLM
 from tests.support import traffic
 from tests.support.engines import Driver, ids_of, scripted
+from tests.support.gpu import DEVICES
 
 SALTS = map(str, itertools.count())
 
@@ -63,9 +64,15 @@ def test_bit_for_bit_on_the_native_backend(native_pair, visits, step_tokens):
         assert choices is None or outcome(choices) == outcome(traffic.alone(quiet, visit, next(SALTS)))
 
 
+@pytest.fixture(scope="module", params=DEVICES)
+def device(request):
+    return request.param
+
+
 @pytest.fixture(scope="module", params=["starcoder2", "mixtral", "mamba"])
-def torch_driver(request, tiny):
-    with LLM.from_pretrained(tiny(request.param), backend="torch", precision="float32") as llm:
+def torch_driver(request, tiny, device):
+    settings = {"backend": "torch", "device": device, "precision": "float32", "cache_mb": 16}
+    with LLM.from_pretrained(tiny(request.param), **settings) as llm:
         llm.backend.page_count = min(8, llm.backend.page_count)
         driver = Driver(llm.backend, llm.tokenizer)
         yield driver

@@ -69,7 +69,7 @@ def test_the_max_time_setting_caps_a_requests_own(tiny):
 @pytest.mark.parametrize("path", ["/v1/completions", "/v1/engines/x/completions"])
 def test_every_hook_and_import_model_are_seen_over_http(tiny, path):
     with Hooked.from_pretrained(tiny("qwen2")) as llm, serving(llm) as client:
-        choice = client.complete(path, prompt="a ", max_tokens=3, return_token_ids=True)
+        choice = client.complete(path, prompt="a ", max_tokens=3, token_healing=False, return_token_ids=True)
         assert llm.tokenizer.decode(choice["prompt_token_ids"]) == "# hooked\na "
         assert choice["text"] == "ZZZ"
         assert client.get("/v1/models").json()["data"][0]["id"] == "hooked-model"

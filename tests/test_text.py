@@ -89,8 +89,9 @@ def test_markers_are_placed_as_ids_and_a_typed_marker_stays_text(tiny, name, mar
     original = v.Tokenizer.from_file(str(tiny(name) / "tokenizer.json"))
     prefix, middle, suffix = (original.token_to_id(marker) for marker in markers[:3])
     with LLM.from_pretrained(tiny(name)) as llm:
-        typed = prompt_ids(llm, f"a{markers[1]}", suffix=f"{markers[0]}<|endoftext|>")
-        assert [token for token in typed if token in llm.tokenizer.special_ids] == [prefix, suffix, middle]
+        for raw in (False, True):
+            typed = prompt_ids(llm, f"a{markers[1]}", suffix=f"{markers[0]}<|endoftext|>", raw=raw)
+            assert [token for token in typed if token in llm.tokenizer.special_ids] == [prefix, suffix, middle]
         assert (
             llm.tokenizer.decode(typed) == f"{markers[0]}a{markers[1]}{markers[2]}{markers[0]}<|endoftext|>{markers[1]}"
         )
@@ -107,7 +108,7 @@ def test_a_chat_fine_tune_ends_at_its_end_marker(tiny):
 
 
 def test_a_model_without_markers_gets_the_prefix_alone(gpt2):
-    assert prompt_ids(gpt2, "A cat", suffix=" sat") == [32, 3797]
+    assert prompt_ids(gpt2, "A cat", suffix=" sat", token_healing=False) == [32, 3797]
 
 
 @pytest.mark.parametrize(

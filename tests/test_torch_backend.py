@@ -10,10 +10,8 @@ from llms.backends.pytorch import devices
 from llms.backends.pytorch.linear import NativeLinear
 from tests.support import checkpoints, traffic
 from tests.support.engines import Driver, all_logits
+from tests.support.gpu import DEVICES, GPU
 from tests.test_contract import IDS
-
-GPU = next((name for name in ("cuda", "mps", "xpu") if torch.get_device_module(name).is_available()), None)
-needs_gpu = pytest.mark.skipif(not GPU, reason="needs a GPU")
 
 
 @pytest.mark.parametrize("name", checkpoints.NATIVE)
@@ -26,11 +24,11 @@ def test_the_two_backends_agree(tiny, name):
     torch.testing.assert_close(logits["torch"], logits["native"], atol=1e-4, rtol=0)
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param(GPU, marks=needs_gpu)])
+@pytest.mark.parametrize("device", DEVICES)
 def test_eight_requests_of_different_lengths_take_one_forward_a_step(tiny, device):
     options = {"max_tokens": 10, "temperature": 1, "seed": 0, "ignore_eos": True}
     visits = [{"ids": IDS[n : 4 * n + 1], "options": options, "arrives": 0, "cancels": None} for n in range(8)]
-    with LLM.from_pretrained(tiny("neox"), device=device) as llm:
+    with LLM.from_pretrained(tiny("neox"), device=device, cache_mb=16) as llm:
         driver, calls = Driver(llm.backend, llm.tokenizer), []
         llm.backend.cheap_tokens = 0
         llm.backend.model.register_forward_hook(lambda _, __, output: calls.append(output.logits))
@@ -97,6 +95,12 @@ def test_an_nvidia_card_that_torch_cannot_use_gets_a_warning(monkeypatch, tmp_pa
     assert "NVIDIA" in caplog.text
 
 
+def test_no_kernel_is_fetched_from_the_hub(tiny, monkeypatch):
+    monkeypatch.delenv("USE_HUB_KERNELS", raising=False)
+    with LLM.from_pretrained(tiny("mixtral")) as llm:
+        assert not llm.backend.model.use_kernels
+
+
 def test_missing_weights_are_never_made_up(tmp_path):
     folder = checkpoints.build("neox", tmp_path / "short")
     checkpoints.edit_config(folder, num_hidden_layers=3)
@@ -143,15 +147,3 @@ def test_a_missing_loader_is_named_by_its_extra(tmp_path):
     checkpoints.edit_config(folder, quantization_config={"quant_method": "gptq", "bits": 4})
     with pytest.raises(ModelError, match=r"\[gptq\]"):
         LLM.from_pretrained(folder)
-
-
-@needs_gpu
-@pytest.mark.parametrize(("precision", "tolerance"), [("float32", 1e-3), (None, 0.05)])
-@pytest.mark.parametrize("name", checkpoints.DECODERS)
-def test_on_a_gpu(tiny, name, precision, tolerance):
-    expected = checkpoints.reference(tiny(name))(torch.tensor([IDS])).logits[0]
-    with LLM.from_pretrained(tiny(name), device=GPU, precision=precision, cache_mb=16) as llm:
-        options = {"max_tokens": 8, "logprobs": 2, "repetition_penalty": 1.2, "ignore_eos": True}
-        for more in ({"n": 3, "top_k": 5}, {"top_p": 0.9}, {"num_beams": 2}, {"penalty_alpha": 0.5, "top_k": 3}):
-            assert list(llm.stream(IDS[:20], **options, **more))[-1].finish_reason == "length"
-        assert (all_logits(llm.backend, IDS) - expected).norm() / expected.norm() < tolerance

@@ -5,6 +5,7 @@ import logging
 import os
 import socket
 import sys
+from types import TracebackType
 
 import click
 
@@ -23,6 +24,7 @@ def prepare_to_serve(is_bento: bool) -> None:
     """Checks the port and the settings, and imports the model. A mistake ends the command with one sentence."""
     # Without this, a worker that cannot load its model is restarted for ever.
     os.environ["BENTOML_CONTAINERIZED"] = "true"
+    sys.excepthook = _report_unless_worker_ended
     if is_bento:
         os.environ.setdefault("TABSTOP_MODEL", DEFAULT_MODEL)  # a model that is named never falls back
     try:
@@ -38,6 +40,12 @@ def prepare_to_serve(is_bento: bool) -> None:
     except TabstopError as error:
         sys.exit(f"Error: {error}")
     os.environ["TABSTOP_MODEL"] = llm.model_id  # so that the worker does not try the default model again
+
+
+def _report_unless_worker_ended(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
+    """A worker that gives up has said why. The supervisor's own traceback would bury that."""
+    if "No active process" not in str(error):
+        sys.__excepthook__(kind, error, trace)
 
 
 def _claimable_address(host: str, port: int) -> str:

@@ -29,7 +29,7 @@ class Placed:
             self._workshop, mostly_native = use_native_linears(model, precision, self.threads)
             self.torch_threads = 1 if mostly_native else self.threads
         self.last_hidden = torch.empty(0)
-        model.get_output_embeddings().register_forward_pre_hook(self._keep_hidden)
+        self._hook = model.get_output_embeddings().register_forward_pre_hook(self._keep_hidden)
 
     def _keep_hidden(self, _: Any, inputs: tuple[torch.Tensor, ...]) -> None:
         self.last_hidden = inputs[0]
@@ -38,8 +38,11 @@ class Placed:
         return torch.tensor([values], dtype=torch.long, device=self.model.get_input_embeddings().weight.device)
 
     def close(self) -> None:
+        self._hook.remove()  # or a cycle keeps the weights until the next collection
         if self._workshop:
             self._workshop.pool.close()
+        if self.device != "cpu":
+            torch.get_device_module(self.device).empty_cache()
 
 
 class TorchBackend(Backend):

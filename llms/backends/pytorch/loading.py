@@ -23,8 +23,9 @@ _QUANTISERS = {
 def load_model(path: Path, config: Mapping[str, Any], device: str, precision: str, trust_remote_code: bool) -> Any:
     """On a CPU the weights stay mapped from their files, in their own number type."""
     _require_packages(config, trust_remote_code)
-    # Or transformers may ask the hub to convert weights.
+    # Or transformers may ask the hub to convert weights, and download compiled kernels from it and run them.
     os.environ.setdefault("DISABLE_SAFETENSORS_CONVERSION", "1")
+    os.environ.setdefault("USE_HUB_KERNELS", "NO")
     try:
         settings = transformers.AutoConfig.from_pretrained(path, trust_remote_code=trust_remote_code)
         kind = transformers.AutoModelForSeq2SeqLM if settings.is_encoder_decoder else transformers.AutoModelForCausalLM

@@ -75,6 +75,10 @@ class PagedBackend(TorchBackend):
     def copy_page(self, source: int, target: int) -> None:
         self.pages.copy(source, target)
 
+    def close(self) -> None:
+        self.pages.layers.clear()
+        super().close()
+
 
 def _may_be_paged(model: Any, config: Any) -> bool:
     rope = str(getattr(config, "rope_parameters", ""))
