@@ -89,6 +89,13 @@ def prefetch(address: Any) -> Any:
 
 
 @instruction
+def forget_memory() -> Any:
+    """Emits nothing, but stops LLVM from carrying values of memory in registers past this point."""
+    kind = ir.FunctionType(ir.VoidType(), [])
+    return types.void(), lambda builder: builder.asm(kind, "", "~{memory}", [], side_effect=True)
+
+
+@instruction
 def atomic_load(cell: Any) -> Any:
     return types.int64(cell), lambda builder, cell: builder.load_atomic(cell, "acquire", 8)
 

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from llms.backends.native.kernels.compiler import kernel
-from llms.backends.native.kernels.machine import Pointer, item_size, pointer, prefetch, switch, unrolled
+from llms.backends.native.kernels.machine import Pointer, forget_memory, item_size, pointer, prefetch, switch, unrolled
 from llms.backends.native.kernels.processor import CACHE_LINE, LANES, TILE_ROWS
 from llms.backends.native.kernels.vector import (
     Vector,
@@ -106,6 +106,7 @@ def _int8_tile(height: int) -> Any:
                 prefetch(address + _PREFETCH_BYTES)
                 add_products(sums, inputs + pair, load_pairs(pointer(address, np.int8)))
             add_scaled(sums, load(pointer(start, np.uint16)), out)
+            forget_memory()  # no registers are left for `out`, so LLVM would store it twice
 
     return tile
 
