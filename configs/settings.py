@@ -32,6 +32,7 @@ class Settings:
     )
     editor_context: int | None = field(None, "The most tokens in an editor's prompt; 1536 on a CPU, 8192 on a GPU.", 32)
     speculation: bool = field(True, "Guess tokens from the prompt and check them together. It changes no reply.")
+    cuda_graphs: bool = field(True, "On an NVIDIA GPU, record small steps and replay them.")
     max_time: float | None = field(None, "Seconds after which any reply ends.", 0)
 
     # For the server alone

@@ -28,7 +28,7 @@ def test_the_two_backends_agree(tiny, name):
 def test_eight_requests_of_different_lengths_take_one_forward_a_step(tiny, device):
     options = {"max_tokens": 10, "temperature": 1, "seed": 0, "ignore_eos": True}
     visits = [{"ids": IDS[n : 4 * n + 1], "options": options, "arrives": 0, "cancels": None} for n in range(8)]
-    with LLM.from_pretrained(tiny("neox"), device=device, cache_mb=16) as llm:
+    with LLM.from_pretrained(tiny("neox"), device=device, cache_mb=16, cuda_graphs=False) as llm:
         driver, calls = Driver(llm.backend, llm.tokenizer), []
         llm.backend.cheap_tokens = 0
         llm.backend.model.register_forward_hook(lambda _, __, output: calls.append(output.logits))

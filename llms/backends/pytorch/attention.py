@@ -5,7 +5,7 @@ A step's tokens go through the model as one long row. This function tells the se
 
 import itertools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Self
 
 import attrs
 import torch
@@ -43,7 +43,7 @@ class Pages:
 
 
 @attrs.frozen
-class _Group:
+class Group:
     """Sequences with as many new tokens each, which therefore attend in one call."""
 
     rows: torch.Tensor
@@ -52,6 +52,23 @@ class _Group:
     """[sequence][position]. A shorter sequence repeats its last slot, since an unwritten one may hold a NaN."""
     distance: torch.Tensor
     """[sequence][token][position]: how far back a position lies. Negative for the future."""
+    _masks: dict[object, torch.Tensor] = attrs.Factory(dict)
+
+    @classmethod
+    def of(cls, rows: torch.Tensor, positions: torch.Tensor, tables: torch.Tensor, length: int) -> Self:
+        """`positions` is [sequence][token], and `tables` is [sequence][page]."""
+        every = torch.arange(length, device=positions.device)
+        written = torch.minimum(every, positions[:, -1:])
+        slots = tables.gather(1, written // PAGE_SIZE) * PAGE_SIZE + written % PAGE_SIZE
+        return cls(rows, slots, positions[:, :, None] - every)
+
+    def mask(self, window: int | None, share: int, dtype: torch.dtype) -> torch.Tensor:
+        """What to add to the scores, with `share` rows for each token. Layers that are alike use one."""
+        if (key := (window, share, dtype)) not in self._masks:
+            hidden = (self.distance < 0) | (self.distance >= window) if window else self.distance < 0
+            mask = torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, -torch.inf)
+            self._masks[key] = mask[:, None, :, None].expand(-1, -1, -1, share, -1).flatten(2, 3)
+        return self._masks[key]
 
 
 class Batch:
@@ -62,20 +79,17 @@ class Batch:
         self.calls = 0
         self.windows: set[int | None] = set()
         self.positions = [span.position + offset for span in spans for offset in range(len(span.tokens))]
-        self._by_device: dict[torch.device, tuple[torch.Tensor, list[_Group]]] = {}
+        self._by_device: dict[torch.device, tuple[torch.Tensor, list[Group]]] = {}
 
-    def on(self, device: torch.device) -> tuple[torch.Tensor, list[_Group]]:
+    def on(self, device: torch.device) -> tuple[torch.Tensor, list[Group]]:
         """The slot of each new token, and the groups."""
         if device not in self._by_device:
             self._by_device[device] = self._indexes(device)
         return self._by_device[device]
 
-    def _indexes(self, device: torch.device) -> tuple[torch.Tensor, list[_Group]]:
-        positions, new_slots, groups = (
-            torch.tensor(self.positions),
-            torch.empty(len(self.positions), dtype=torch.long),
-            [],
-        )
+    def _indexes(self, device: torch.device) -> tuple[torch.Tensor, list[Group]]:
+        positions, groups = torch.tensor(self.positions), []
+        new_slots = torch.empty_like(positions, device=device)
         starts = itertools.accumulate((len(span.tokens) for span in self._spans), initial=0)
         ordered = sorted(zip(self._spans, starts, strict=False), key=lambda pair: _group_key(pair[0]))
         for (count, _), pairs in itertools.groupby(ordered, key=lambda pair: _group_key(pair[0])):
@@ -83,12 +97,12 @@ class Batch:
             rows = torch.tensor(firsts)[:, None] + torch.arange(count)
             own, widest = positions[rows], max(len(span.pages) for span in spans)
             tables = torch.tensor([[*span.pages, *[0] * (widest - len(span.pages))] for span in spans])
-            every = torch.arange(int(own.max()) + 1)
-            written = torch.minimum(every, own[:, -1:])
-            slots = tables.gather(1, written // PAGE_SIZE) * PAGE_SIZE + written % PAGE_SIZE
-            new_slots[rows] = slots.gather(1, own)
-            groups.append(_Group(rows.to(device), slots.to(device), own.to(device)[:, :, None] - every.to(device)))
-        return new_slots.to(device), groups
+            # A GPU's kernels want rows of a round length, and would copy the mask in each layer to get them.
+            length = (int(own.max()) // PAGE_SIZE + 1) * PAGE_SIZE
+            rows, own = rows.to(device), own.to(device)
+            groups.append(group := Group.of(rows, own, tables.to(device), length))
+            new_slots[rows] = group.slots.gather(1, own)
+        return new_slots, groups
 
 
 def _group_key(span: Span) -> tuple[int, int]:
@@ -125,13 +139,10 @@ def paged_attention(
     out, key_heads = values.new_empty(queries.shape), keys.shape[1]
     share = queries.shape[1] // key_heads
     for group in groups:
-        visible = group.distance >= 0
-        if sliding_window:
-            visible &= group.distance < sliding_window
         # The heads that share a key head count as more queries of one head, so keys are not repeated.
         stacked = queries[group.rows].to(cache.dtype).unflatten(2, (key_heads, share)).transpose(1, 2).flatten(2, 3)
         cached_keys, cached_values = cache[:, group.slots].transpose(2, 3)
-        mask = visible.repeat_interleave(share, dim=1)[:, None]
+        mask = group.mask(sliding_window, share, cache.dtype)
         mixed = torch.nn.functional.scaled_dot_product_attention(
             stacked, cached_keys, cached_values, mask, scale=scaling
         )

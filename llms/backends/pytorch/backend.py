@@ -1,11 +1,13 @@
 """What the torch backends share: a model on its device."""
 
 import abc
+import contextlib
 import itertools
 from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from configs.errors import GenerationError
 from configs.settings import Settings
@@ -16,6 +18,8 @@ from llms.backends.pytorch.linear import use_native_linears
 _CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "context_length")
 # For a model, such as Mamba, that has no limit of its own.
 _DEFAULT_CONTEXT = 8192
+# All but cuDNN's, which makes a slow plan for each new shape. Here nearly every step has one.
+_ATTENTION_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 class Placed:
@@ -33,6 +37,9 @@ class Placed:
 
     def _keep_hidden(self, _: Any, inputs: tuple[torch.Tensor, ...]) -> None:
         self.last_hidden = inputs[0]
+
+    def attention_kernels(self) -> contextlib.AbstractContextManager[object]:
+        return sdpa_kernel(_ATTENTION_KERNELS) if self.device == "cuda" else contextlib.nullcontext()
 
     def ids(self, values: Sequence[int]) -> torch.Tensor:
         return torch.tensor([values], dtype=torch.long, device=self.model.get_input_embeddings().weight.device)
@@ -64,7 +71,8 @@ class TorchBackend(Backend):
 
     def step(self, spans: Sequence[Span]) -> Output:
         try:
-            output = self._forward(spans)
+            with self._placed.attention_kernels():
+                output = self._forward(spans)
             hidden = output.hidden if any(span.wants_hidden for span in spans) else None
             return Output(output.logits.float(), None if hidden is None else hidden.float())
         except (torch.OutOfMemoryError, MemoryError):

@@ -9,7 +9,7 @@ import torch
 
 from configs.settings import Settings
 from llms.backends.base import Output, Span
-from llms.backends.pytorch import attention, devices
+from llms.backends.pytorch import attention, devices, graphs
 from llms.backends.pytorch.attention import PAGE_SIZE, Batch, NotPageableError, Pages
 from llms.backends.pytorch.backend import Placed, TorchBackend, wanted_rows
 
@@ -23,7 +23,8 @@ class PagedBackend(TorchBackend):
     @torch.inference_mode()
     def __init__(self, placed: Placed, settings: Settings) -> None:
         super().__init__(placed)
-        self.cheap_tokens = 8 if self.device == "cpu" else 128
+        self.cheap_tokens = 8 if self.device == "cpu" else graphs.MOST_TOKENS
+        self.graphs: graphs.Graphs | None = None
         # A trial run shows each layer's heads, number type and device.
         self.pages = Pages(2)
         self._try_out()
@@ -37,6 +38,7 @@ class PagedBackend(TorchBackend):
         trial, self.pages = self.pages, Pages(self.page_count)
         for index, layer in enumerate(trial.layers):
             self.pages.layer(index, layer[0])
+        self.graphs = graphs.try_graphs(placed, self.pages) if settings.cuda_graphs else None
 
     def _try_out(self) -> None:
         """Switches the model to paged attention, if that gives what its own attention gives."""
@@ -59,7 +61,7 @@ class PagedBackend(TorchBackend):
             raise NotPageableError from error
 
     def _forward(self, spans: Sequence[Span]) -> Output:
-        return self._run(spans, Batch(self.pages, spans))
+        return (self.graphs and self.graphs.replay(spans)) or self._run(spans, Batch(self.pages, spans))
 
     def _run(self, spans: Sequence[Span], batch: Batch) -> Output:
         wanted = wanted_rows(spans)
@@ -76,6 +78,7 @@ class PagedBackend(TorchBackend):
         self.pages.copy(source, target)
 
     def close(self) -> None:
+        self.graphs = None
         self.pages.layers.clear()
         super().close()
 
