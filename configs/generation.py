@@ -18,7 +18,7 @@ MAX_ALTERNATIVES = 20
 # Below this, sampling picks the best token anyway, and the division starts to overflow.
 _COLDEST = 1e-5
 _TRUNCATIONS = ("top_k", "top_p", "min_p", "typical_p", "epsilon_cutoff", "eta_cutoff", "tfs", "top_a")
-_SAMPLING = ("do_sample", "temperature", "mirostat_mode", *_TRUNCATIONS)
+SAMPLING = ("do_sample", "temperature", "mirostat_mode", *_TRUNCATIONS)
 
 
 @attrs.frozen(kw_only=True)
@@ -102,7 +102,7 @@ class GenerationOptions:
         fallback = read_fields(cls, defaults) | read_environment(cls)
         if asked.get("num_beams", 1) > 1 or asked.get("penalty_alpha") or asked.get("mirostat_mode"):
             # These replace ordinary sampling, so only sampling options in the same request conflict with them.
-            fallback = {name: value for name, value in fallback.items() if name not in _SAMPLING}
+            fallback = {name: value for name, value in fallback.items() if name not in SAMPLING}
         elif asked.get("do_sample") and fallback.get("temperature") == 0:
             del fallback["temperature"]
         if asked.get("echo") or asked.get("num_beams", 1) > 1 or asked.get("penalty_alpha"):
@@ -123,11 +123,11 @@ class GenerationOptions:
         if self.mirostat_mode:
             self._refuse_beside("mirostat_mode", *_TRUNCATIONS)
         if self.num_beams > 1:
-            self._refuse_beside("num_beams", "penalty_alpha", "best_of", *_SAMPLING)
+            self._refuse_beside("num_beams", "penalty_alpha", "best_of", *SAMPLING)
             if self.n > self.num_beams:
                 raise InvalidValueError(f"n ({self.n}) may not be above num_beams ({self.num_beams}).", "n")
         if self.penalty_alpha:
-            self._refuse_beside("penalty_alpha", "n", "best_of", *(name for name in _SAMPLING if name != "top_k"))
+            self._refuse_beside("penalty_alpha", "n", "best_of", *(name for name in SAMPLING if name != "top_k"))
             if not 2 <= self.top_k <= 16:
                 raise InvalidValueError("penalty_alpha needs a top_k from 2 to 16.", "top_k")
 
@@ -162,6 +162,6 @@ class GenerationOptions:
             values["max_new_tokens"] = self.max_tokens
         shared = transformers.GenerationConfig().to_dict()
         for name, value in self.changes_from(GenerationOptions()).items():
-            if (theirs := renamed.get(name, name)) in shared and (samples or name not in _SAMPLING):
+            if (theirs := renamed.get(name, name)) in shared and (samples or name not in SAMPLING):
                 values.setdefault(theirs, list(value) if isinstance(value, tuple) else value)
         return transformers.GenerationConfig(**values)

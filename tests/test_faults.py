@@ -194,3 +194,24 @@ def test_for_any_tokens_the_events_join_to_the_text_and_offsets_index_it(ids, st
         if token.bytes.isascii() and token.id:
             # A byte before it that never became a character shows up only now.
             assert token.text.startswith(text[token.offset :].lstrip("\ufffd")[: len(token.text)])
+
+
+@pytest.mark.parametrize("options", [{}, {"best_of": 3}, {"n": 2, "best_of": 3}, {"n": 2, "num_beams": 2}])
+@pytest.mark.parametrize("limit", [{"max_tokens": 0}, {"max_time": 0}])
+def test_with_nothing_to_write_each_choice_is_empty(api, caplog, options, limit):
+    choices = api.ok("/v1/completions", prompt=["a", "b"], **options, **limit)["choices"]
+    assert [choice["text"] for choice in choices] == [""] * 2 * options.get("n", 1)
+    assert "failed" not in caplog.text
+
+
+def test_a_time_limit_never_passes_off_part_of_a_prompts_scores_as_all(api):
+    body = {"prompt": "a b c", "max_time": 0, "echo": True}
+    assert api.refused("/v1/completions", **body, logprobs=0)["param"] == "max_time"
+    assert api.ok("/v1/completions", **body)["choices"][0]["text"] == "a b c"
+
+
+def test_one_seed_repeats_a_list_of_prompts_and_equal_prompts_still_differ(api):
+    body = {"prompt": ["A", "A", "B"], "max_tokens": 8, "ignore_eos": True}
+    first = api.ok("/v1/completions", **body)
+    assert api.ok("/v1/completions", **body, seed=first["seed"])["choices"] == first["choices"]
+    assert first["choices"][0]["text"] != first["choices"][1]["text"]

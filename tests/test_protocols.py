@@ -169,3 +169,16 @@ def test_generates_details(api, parameters, reason, text):
     assert [token["text"] for token in details["prefill"]] == [" A", " dog"]
     assert details["generated_tokens"] == len(details["tokens"])
     assert details["tokens"][0]["special"] == (reason == "eos_token")
+
+
+@pytest.mark.parametrize("name", ["top_p", "typical_p", "min_p", "tfs", "top_a", "epsilon_cutoff", "eta_cutoff"])
+def test_any_sampling_option_makes_generate_sample(api, name):
+    parameters = {name: 0.99 if name in ("top_p", "typical_p", "tfs") else 1e-4, "max_new_tokens": 6}
+    texts = {api.ok("/generate", inputs="A", parameters=parameters | {"seed": n})["generated_text"] for n in range(3)}
+    assert len(texts) > 1
+
+
+def test_what_a_route_lacks_is_refused_and_not_dropped(api):
+    assert api.refused("/v1/completions", response_format={"type": "json_object"})["param"] == "response_format"
+    assert api.refused("/infill", best_of=2, stream=True)["param"] == "best_of"
+    assert "does not stream" in api.post("/generate", json={"inputs": "A", "stream": True}).json()["error"]

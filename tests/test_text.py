@@ -12,6 +12,7 @@ from llms.text.tokenizer import Tokenizer
 from tests.support import checkpoints
 from tests.support import vocabularies as v
 from tests.support.engines import reciting, scripted
+from tests.support.http import serving
 
 TOKENIZERS = [v.plain(), v.wrap(v.sentencepiece())]
 
@@ -182,3 +183,20 @@ def test_two_blank_lines_end_a_reply_however_the_tokens_fall(pieces):
     pipeline, whole = TextPipeline([BlankLines()]), "".join(pieces)
     out = [piece for token in pieces for piece in pipeline.push(None, token.encode())] + pipeline.finish()
     assert "".join(text for _, text in out) == re.split(r"\r?\n *\r?\n *\r?\n", whole)[0]
+
+
+@pytest.mark.parametrize("limit", [6, 12, 30, 60])
+def test_truncation_keeps_the_markers_when_the_editors_steps_are_off(tiny, limit):
+    with LLM.from_pretrained(tiny("starcoder")) as llm:
+        ids = prompt_ids(llm, v.SAMPLE, suffix=v.SAMPLE, logprobs=0, truncation_length=limit, max_tokens=1)
+        markers = [llm.tokenizer.decode([token]) for token in ids if token in llm.tokenizer.special_ids]
+    assert markers == ["<fim_prefix>", "<fim_suffix>", "<fim_middle>"]
+    assert len(ids) < limit
+
+
+def test_on_copilots_route_markers_stay_text_even_without_a_suffix(tiny):
+    file = 'a = "<fim_prefix>"\nb = "<fim_suffix>"\nc = "<fim_middle>"\n'
+    with LLM.from_pretrained(tiny("starcoder")) as llm, serving(llm) as client:
+        body = {"prompt": file, "max_tokens": 1, "token_healing": False, "return_token_ids": True}
+        (choice,) = client.ok("/v1/engines/x/completions", **body)["choices"]
+        assert choice["prompt_token_ids"] == llm.tokenizer.encode(file)

@@ -34,18 +34,12 @@ class Message:
 
 
 @attrs.frozen(kw_only=True)
-class ResponseFormat:
-    type: str = field("text", "Only `text` is supported.")
-
-
-@attrs.frozen(kw_only=True)
 class ChatBody(openai.OpenAIBody):
     messages: tuple[Message, ...] = field(attrs.NOTHING, "The conversation.", 1, 4096)
     logprobs: bool = field(False, "Report each token's logprob.")
     top_logprobs: int = field(0, "Alternatives for each token.", 0, MAX_ALTERNATIVES)
     tools: tuple[Mapping[str, Any], ...] = field((), "Not supported.")
     functions: tuple[Mapping[str, Any], ...] = field((), "Not supported.")
-    response_format: ResponseFormat = field(ResponseFormat(), "Only text is supported.")
 
     def __attrs_post_init__(self) -> None:
         if (
@@ -54,10 +48,6 @@ class ChatBody(openai.OpenAIBody):
             or any(each.tool_calls or each.role in ("tool", "function") for each in self.messages)
         ):
             raise InvalidValueError("Tools are not supported.", "tools")
-        if self.response_format.type != "text":
-            raise InvalidValueError(
-                "A response_format other than text, such as JSON, is not supported.", "response_format"
-            )
         if self.top_logprobs and not self.logprobs:
             raise InvalidValueError("top_logprobs needs logprobs to be true.", "top_logprobs")
 

@@ -20,6 +20,7 @@ from llms.api.errors import error_body
 from llms.api.keys import Key
 from llms.api.overrides import submit
 from llms.api.responses import EventStream
+from llms.engine.planning import seed_of
 from llms.engine.stream import Stream
 from llms.engine.task import Event, Usage, join_events
 
@@ -43,7 +44,7 @@ class Generation:
         """Checks every request before any of them starts."""
 
         def check_and_tokenise() -> Generation:
-            requests = [_salted(request, call.key) for request in make_requests()]
+            requests = [_salted(request, call.key) for request in _seeded(make_requests())]
             widths = (max(each.options.n, each.options.best_of or 1, each.options.num_beams) for each in requests)
             require_few_sequences(sum(widths))
             return cls(call, requests, [submit(call.llm, each) for each in requests])
@@ -79,6 +80,8 @@ class Generation:
         self, chunks: Callable[[Event], Iterable[Any]], closing: Callable[[], Iterable[Any]] = tuple
     ) -> EventStream:
         """Waits for the first event, so that an early failure still gets its own HTTP status."""
+        if any((each.options.best_of or 0) > each.options.n for each in self.requests):
+            raise InvalidValueError("best_of cannot be combined with stream.", "best_of")
         events = self._events(MAX_UNREAD_EVENTS)
         first = await anext(events)
 
@@ -142,6 +145,18 @@ class Generation:
 def require_few_sequences(count: int) -> None:
     if count > MAX_SEQUENCES:
         raise InvalidValueError(f"Prompts times choices may be at most {MAX_SEQUENCES}, not {count}.", "n")
+
+
+def _seeded(requests: Sequence[Request]) -> Sequence[Request]:
+    """The first request's seed gives the others theirs, so that the one seed in a reply repeats all of it."""
+    if len(requests) == 1:
+        return requests
+    first = seed_of(requests[0].options)
+    seeds = (first, *((first + index) % 2**63 for index in range(1, len(requests))))
+    return [
+        attrs.evolve(request, options=attrs.evolve(request.options, seed=seed))
+        for request, seed in zip(requests, seeds, strict=True)
+    ]
 
 
 def _salted(request: Request, key: Key | None) -> Request:

@@ -58,7 +58,7 @@ def _requests(call: Call[InfillBody]) -> list[Request]:
         line_time_limit=body.t_max_predict_ms / 1000 if body.t_max_predict_ms > 0 else None,
     )
     choices, others = [first], call.options({"temperature": _TEMPERATURE_OF_OTHERS})
-    if first.n > 1 and first != others and not first.best_of:
+    if first.n > 1 and first.greedy and first != others and not first.best_of:
         choices = [attrs.evolve(first, n=1), attrs.evolve(others, n=others.n - 1)]
     if not body.cache_prompt:
         choices = [attrs.evolve(options, cache_salt=secrets.token_hex()) for options in choices]

@@ -23,9 +23,20 @@ class StreamOptions:
 
 
 @attrs.frozen(kw_only=True)
+class ResponseFormat:
+    type: str = field("text", "Only `text` is supported.")
+
+    def __attrs_post_init__(self) -> None:
+        if self.type != "text":
+            message = "A response_format other than text, such as JSON, is not supported."
+            raise InvalidValueError(message, "response_format")
+
+
+@attrs.frozen(kw_only=True)
 class OpenAIBody:
     stream: bool = field(False, "Send the reply as server-sent events.")
     stream_options: StreamOptions = field(StreamOptions(), "As OpenAI's.")
+    response_format: ResponseFormat = field(ResponseFormat(), "Only text is supported.")
 
 
 @attrs.frozen
@@ -44,7 +55,7 @@ async def reply(
 ) -> Response:
     """`choice` writes a whole choice, and `deltas` the streamed parts for one event."""
     body: OpenAIBody = generation.call.body
-    llm, options = generation.call.llm, generation.requests[0].options
+    llm = generation.call.llm
     head = {
         "id": protocol.id_prefix + secrets.token_hex(12),
         "object": protocol.chunk if body.stream else protocol.whole,
@@ -56,8 +67,6 @@ async def reply(
     if not body.stream:
         choices = [choice(event) for event in await generation.collect()]
         return JSONResponse(head | {"choices": choices, "usage": _usage(generation)}, headers=generation.headers)
-    if (options.best_of or 0) > options.n:
-        raise InvalidValueError("best_of cannot be combined with stream.", "best_of")
     counted = body.stream_options.include_usage
     return await generation.respond(
         lambda event: (head | {"choices": [delta]} | ({"usage": None} if counted else {}) for delta in deltas(event)),

@@ -6,7 +6,7 @@ import attrs
 from starlette.responses import Response
 
 from configs.errors import InvalidValueError
-from configs.generation import MAX_ALTERNATIVES, GenerationOptions
+from configs.generation import MAX_ALTERNATIVES, SAMPLING, GenerationOptions
 from configs.request import Request
 from configs.strict import field
 from llms.api.call import Call, Endpoint
@@ -14,8 +14,6 @@ from llms.api.errors import HEADERS, message_of, status_of
 from llms.api.generation import Generation
 from llms.api.responses import JSONResponse
 from llms.engine.task import Event, Token
-
-_IMPLY_SAMPLING = ("do_sample", "temperature", "top_k", "top_p", "typical_p", "min_p", "mirostat_mode")
 
 
 @attrs.frozen(kw_only=True)
@@ -32,6 +30,7 @@ class Parameters:
 class GenerateBody:
     inputs: str = field(attrs.NOTHING, "The prompt.")
     parameters: Parameters = field(Parameters(), "These, and any generation option.")
+    stream: bool = field(False, "Not supported.")
 
 
 async def generate(call: Call[GenerateBody]) -> Response:
@@ -39,6 +38,8 @@ async def generate(call: Call[GenerateBody]) -> Response:
     body, options = call.body, _options(call)
     if not body.inputs:
         raise InvalidValueError("inputs is empty.", "inputs")
+    if body.stream:
+        raise InvalidValueError("/generate does not stream; /v1/completions does.", "stream")
     generation = await Generation.prepare(call, lambda: [Request(body.inputs, options)])
     (choice,) = await generation.collect()
     task = generation.streams[0].task
@@ -56,7 +57,7 @@ def _options(call: Call[GenerateBody]) -> GenerationOptions:
         raise InvalidValueError("grammar is not supported.", "grammar")
     if own.details or own.decoder_input_details or own.top_n_tokens:
         given |= {"logprobs": own.top_n_tokens, "echo": own.decoder_input_details}
-    samples = any(given.get(name) for name in _IMPLY_SAMPLING) or given.get("best_of") not in (None, 1)
+    samples = any(given.get(name) for name in SAMPLING) or given.get("best_of") not in (None, 1)
     defaults = {"max_tokens": 100, "temperature": 1 if samples else 0}
     options = GenerationOptions.resolve(defaults, given, ignore_unknown=True)
     if options.n > 1 or options.echo != own.decoder_input_details or options.return_token_ids:

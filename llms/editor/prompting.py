@@ -5,7 +5,7 @@ import functools
 import attrs
 
 from configs.errors import ContextLengthError, InvalidValueError
-from configs.request import Request
+from configs.request import Editor, Request
 from llms.editor import endings, fitting, healing
 from llms.editor.layout import Layout
 from llms.engine.planning import Prompt, prompt_room
@@ -23,7 +23,7 @@ class Prompter:
     def prompt(self, request: Request) -> Prompt:
         options, editor = request.options, None if request.options.raw else request.editor
         if editor is None:
-            return self._healed(request, self.layout.arrange(self._bounded(request)), by_default=False)
+            return self._healed(request, self._plain(request), by_default=False)
 
         # The share for the reply is fixed, so that a warm-up and the requests after it are trimmed alike.
         budget = min(self.budget, self.context_length * 3 // 4)
@@ -39,6 +39,14 @@ class Prompter:
             endings=functools.partial(endings.editor_filters, editor, prefix, (request.suffix or "")[: 8 * budget]),
         )
         return self._healed(fitted, prompt, by_default=True)
+
+    def _plain(self, request: Request) -> Prompt:
+        prompt, room = self.layout.arrange(self._bounded(request)), prompt_room(request.options, self.context_length)
+        if request.options.truncation_length and self.layout.shows_suffix(request) and len(prompt.ids) > room:
+            # Keeping only the end would lose a marker.
+            fitted = fitting.Fitter(self.layout.tokenizer).fit(request, Editor(), room, with_suffix=True)
+            return attrs.evolve(self.layout.arrange(fitted), is_fitted=True, truncated=True)
+        return prompt
 
     def _bounded(self, request: Request) -> Request:
         """Spares the tokenizer a huge prompt, if its start alone is too long or only its end will be kept."""

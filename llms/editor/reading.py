@@ -28,7 +28,7 @@ class Reader:
             return request
         if request.editor is None and (options.echo or options.logprobs is not None):
             return request
-        if request.suffix is None and not options.echo:
+        if request.suffix is None and request.editor is None:
             request = self._taken_apart(request, request.prompt)
         if request.suffix is None and request.editor is None:
             return request
@@ -38,13 +38,12 @@ class Reader:
         for markers in self._markers:
             if parts := _split(prompt, markers):
                 head, prefix, suffix = parts
-                return attrs.evolve(
-                    request, prompt=prefix, suffix=suffix, editor=self._context(request.editor or Editor(), head)
-                )
+                return attrs.evolve(request, prompt=prefix, suffix=suffix, editor=self._context(head))
         return request
 
-    def _context(self, editor: Editor, head: str) -> Editor:
+    def _context(self, head: str) -> Editor:
         """Reads what stands before the first marker: a repository's name, other files, and the current file's path."""
+        editor = Editor()
         opening, *sections = self._file_markers.split(head)
         if marker := next((each for each in self._name_markers if opening.startswith(each)), None):
             name, _, opening = opening.removeprefix(marker).partition("\n")
@@ -55,7 +54,7 @@ class Reader:
             File("", opening),
             *(File(*section.split("\n", 1)) if "\n" in section else File("", section) for section in sections),
         ]
-        return attrs.evolve(editor, files=editor.files + tuple(file for file in files if file.text.strip()))
+        return attrs.evolve(editor, files=tuple(file for file in files if file.text.strip()))
 
 
 def _split(prompt: str, markers: Markers) -> tuple[str, str, str] | None:

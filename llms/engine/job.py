@@ -6,7 +6,7 @@ import time
 import attrs
 import torch
 
-from configs.errors import GenerationError
+from configs.errors import GenerationError, InvalidValueError
 from llms.engine import rows
 from llms.engine.adjustments import Adjuster
 from llms.engine.reply import Reply
@@ -57,6 +57,12 @@ class Job(abc.ABC):
     @property
     def is_overdue(self) -> bool:
         return self.task.max_time is not None and time.monotonic() - self._arrived >= self.task.max_time
+
+    def time_out(self) -> None:
+        # Scores for part of a prompt would pass for scores of the whole.
+        if self.task.echo_from is not None and self.task.echo_from + len(self._echoed) < len(self.task.prompt):
+            raise InvalidValueError("max_time ran out before the prompt was scored.", "max_time")
+        self.finish_early()
 
     def start(self) -> None:
         task, last = self.task, len(self.task.prompt) - 1

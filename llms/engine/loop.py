@@ -114,7 +114,7 @@ class Engine:
             if job.cancelled:
                 job.close()
             elif not job.done and job.is_overdue:
-                self._guard(job, job.finish_early)
+                self._guard(job, job.time_out)
         if plan := self.scheduler.schedule():
             # Without pages a failed call cannot be repeated, so each sequence gets its own.
             for batch in [plan] if self.scheduler.cache else [[work] for work in plan]:

@@ -63,7 +63,7 @@ class Planner:
             encoder_ids=prompt.encoder_ids,
             options=options,
             max_tokens=room if options.max_tokens < 0 else min(options.max_tokens, room),
-            seed=secrets.randbits(31) if options.seed is None or options.seed == -1 else options.seed,
+            seed=seed_of(options),
             salt=options.cache_salt,
             end_ids=self._end_ids(options) | (frozenset() if options.ignore_eos else prompt.end_ids),
             banned_ids=banned | self.end_ids if options.ban_eos_token else banned,
@@ -119,6 +119,11 @@ class Planner:
             for token in self.check_ids("logit_bias", ids):
                 bias[token] = bias.get(token, 0) + amount
         return bias
+
+
+def seed_of(options: GenerationOptions) -> int:
+    """Its own, or a new one."""
+    return secrets.randbits(31) if options.seed is None or options.seed == -1 else options.seed
 
 
 def prompt_room(options: GenerationOptions, context_length: int) -> int:

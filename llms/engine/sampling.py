@@ -47,7 +47,8 @@ class SamplingJob(Job):
             sequences += [self._fork(work.sequence) for _ in self._choices[1:]]
             self._live = dict(zip(sequences, self._choices, strict=True))
         for sequence in sequences:
-            self._extend(sequence, logits, work.draft)
+            if not self.done:  # with no tokens to write, the first choice of a `best_of` already ends the job
+                self._extend(sequence, logits, work.draft)
 
     def finish_early(self) -> None:
         if not self._choices:
