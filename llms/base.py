@@ -106,7 +106,8 @@ class LLM:
     @classmethod
     def _require_readable(cls, description: Description) -> None:
         if (kind := description.config["model_type"]) not in cls.config.model_types and not cls.is_fallback:
-            raise ModelError(f"{'tabstop' if cls is LLM else cls.__name__} cannot run a model of the type {kind!r}.")
+            advice = "`LLM.from_pretrained` picks the family"
+            raise ModelError(f"{cls.__name__} cannot run a model of the type {kind!r}; {advice}.")
 
     @property
     def import_kwargs(self) -> dict[str, Any]:

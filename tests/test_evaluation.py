@@ -122,3 +122,34 @@ def test_settings_are_compared_side_by_side(tiny, tmp_path):
     assert [row[:2] for row in rows] == [
         [f"{precision}, anchor {state}", "3"] for precision in ("float16", "int8") for state in ("on", "off")
     ]
+
+
+def test_compressed_samples_keep_their_ending(tiny, tmp_path):
+    (tasks := tmp_path / "tasks.jsonl").write_text(TEXT)
+    evaluate(
+        tasks, "--model", tiny("gpt2"), "--max-tokens", 1, "--compare", "anchor", "--samples", tmp_path / "s.jsonl.gz"
+    )
+    assert gzip.decompress((tmp_path / "s.float16.anchor-on.jsonl.gz").read_bytes()).count(b"task_id") == 2
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["eval", "tasks.jsonl", "--samples", "./tasks.jsonl"], "would overwrite"),
+        (["eval", ".", "--glob", "/src/*.py"], "--glob takes a pattern"),
+        (["import", ""], "empty"),
+        (["import", GPT2, "--base-model", "other"], "is for a LoRA"),
+    ],
+)
+def test_a_slip_on_the_command_line_is_named_and_loses_nothing(tmp_path, monkeypatch, arguments, message):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "tasks.jsonl").write_text(TEXT)
+    result = CliRunner().invoke(main, arguments)
+    assert (result.exit_code > 0, message in result.output) == (True, True)
+    assert (tmp_path / "tasks.jsonl").read_text() == TEXT
+
+
+def test_complete_prints_one_choice_whatever_the_environment_asks(gpt2):
+    arguments = ["complete", "hello my", "--model", GPT2, "--max-tokens", "6", "--seed", "1"]
+    result = CliRunner().invoke(main, arguments, env={"TABSTOP_N": "2"})
+    assert [result.stdout] == gpt2.generate("hello my", max_tokens=6, seed=1)

@@ -110,7 +110,11 @@ def cut_holes(folder: Path, count: int, in_mid_word: bool, pattern: str | None, 
 
 
 def _sources(folder: Path, pattern: str | None) -> Iterator[tuple[str, str]]:
-    for path in sorted(folder.glob(pattern or "**/*")):
+    try:
+        paths = sorted(folder.glob(pattern or "**/*"))
+    except (ValueError, NotImplementedError):
+        raise InvalidValueError(f"--glob takes a pattern within the folder, such as **/*.py, not {pattern}.") from None
+    for path in paths:
         relative = path.relative_to(folder)
         is_own_code = path.suffix in _CODE and not any(
             part in _NOT_OWN_CODE or part.startswith(".") for part in relative.parts

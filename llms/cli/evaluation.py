@@ -1,5 +1,6 @@
 """Runs `tabstop eval`, and compares settings side by side."""
 
+import gzip
 import itertools
 import json
 import statistics
@@ -63,7 +64,7 @@ def report(
         table.add_row(label, str(len(answers)), f"{exact:.1%}", f"{similarity:.1%}", f"{latency:.0f}")
         if samples:
             tag = label.replace(", ", ".").replace(" ", "-")
-            _write_samples(samples.with_stem(f"{samples.stem}.{tag}") if compare else samples, answers)
+            _write_samples(_tagged(samples, tag) if compare else samples, answers)
     rich.console.Console(markup=False, highlight=False).print(table)
 
 
@@ -105,10 +106,16 @@ def _answer(llm: LLM, case: Case, options: Mapping[str, Any]) -> Answer:
     try:
         text = llm.generate(case.prefix, suffix=case.suffix, stop=case.stops, **{**defaults, **options})[0]
     except TabstopError as error:
-        raise TabstopError(f"{case.name}: {error}") from None
+        raise TabstopError(f"On the case {case.name}: {error}") from None
     return Answer(case, text, time.perf_counter() - began)
+
+
+def _tagged(path: Path, tag: str) -> Path:
+    ending = "".join(path.suffixes[-2 if path.suffix == ".gz" else -1 :])
+    return path.with_name(f"{path.name.removesuffix(ending)}.{tag}{ending}")
 
 
 def _write_samples(path: Path, answers: Sequence[Answer]) -> None:
     rows = ({"task_id": answer.case.name, "completion": answer.text + answer.case.ending} for answer in answers)
-    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    data = "".join(json.dumps(row) + "\n" for row in rows).encode()
+    path.write_bytes(gzip.compress(data) if path.suffix == ".gz" else data)

@@ -48,8 +48,15 @@ def serve(name: str | None, host: str, port: int, **flags: Any) -> None:
     launch.serve(host, port, launch.as_variables(attrs.asdict(settings) | take(GenerationOptions, flags)))
 
 
+def _not_blank(_: click.Context, __: click.Parameter, name: str) -> str:
+    """An unset shell variable must not pass for the default model."""
+    if not name.strip():
+        raise click.BadParameter("it is empty.")
+    return name
+
+
 @main.command("import")
-@click.argument("name", metavar="MODEL")
+@click.argument("name", metavar="MODEL", callback=_not_blank)
 @flags_for(Settings, "revision", "tokenizer", "base_model", "family")
 def import_(name: str, **flags: Any) -> None:
     """Save a model to the Bento store, and print its tag."""
@@ -57,7 +64,7 @@ def import_(name: str, **flags: Any) -> None:
 
 
 @main.command()
-@click.argument("name", metavar="MODEL")
+@click.argument("name", metavar="MODEL", callback=_not_blank)
 @click.option(
     "--package", "packages", multiple=True, help="One more requirement for the image, such as a family's package."
 )
@@ -88,7 +95,7 @@ def models() -> None:
 @flags_for(GenerationOptions, "max_tokens", "max_time", "stop", "temperature", "top_k", "top_p", "seed", "echo")
 def complete(prompt: str | None, suffix: str | None, **flags: Any) -> None:
     """Print one completion of PROMPT, or of standard input."""
-    options = take(GenerationOptions, flags)
+    options = take(GenerationOptions, flags) | {"n": 1}
     GenerationOptions.resolve({}, options)  # a mistake should show before the model loads
     text = decode_text(sys.stdin.buffer.read(), "Standard input") if prompt in (None, "-") else prompt
     with llms.LLM.from_pretrained(**take(Settings, flags)) as llm:
@@ -132,6 +139,8 @@ def evaluate(
 
     options = take(GenerationOptions, flags)
     GenerationOptions.resolve({}, options)
+    if samples and samples.exists() and samples.samefile(source):
+        raise TabstopError("--samples names the file of tasks, which it would overwrite.")
     if source.is_dir():
         chosen = cases.cut_holes(source, limit or 100, cut == "word", pattern, options.get("seed", 0))
     else:

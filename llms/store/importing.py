@@ -80,6 +80,8 @@ class Origin:
     @functools.cached_property
     def _source(self) -> Source:
         if isinstance(self._files, GGUFFile) or not is_adapter(self._files):
+            if self._base_name:
+                raise ModelError(f"--base-model is for a LoRA, and {self._files.name} is not one.")
             return self._files
         base = self._base_name or base_name(self._files)
         try:

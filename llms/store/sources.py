@@ -140,7 +140,8 @@ class Hub(Source):
         except errors.HfHubHTTPError as error:
             status = error.response.status_code
             advice = "check the spelling and HF_TOKEN" if status < 500 and status != 429 else "try again later"
-            raise DownloadError(f"The hub refused {self.name} with status {status}; {advice}.") from None
+            asked = f"{self.name} at the revision {self._revision!r}" if self._revision else self.name
+            raise DownloadError(f"The hub refused {asked} with status {status}; {advice}.") from None
         except Exception as error:  # the hub's client lets its HTTP library's own errors through
             reason = getattr(error, "strerror", None) or type(error).__name__
             raise DownloadError(
