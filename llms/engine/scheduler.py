@@ -2,7 +2,9 @@
 
 import bisect
 import itertools
+import math
 import operator
+import time
 from collections.abc import Hashable
 
 import attrs
@@ -13,6 +15,8 @@ from llms.engine.pages import Page, PageCache
 MAX_RUNNING = 64
 # A prompt that waits a step counts as this many tokens shorter, so a long one is never starved.
 _AGEING = 16
+# For this long after a keystroke's reply, another is likely.
+_TYPING_SECONDS = 2
 
 
 @attrs.define(eq=False, kw_only=True)
@@ -53,6 +57,10 @@ class Work:
 _age = operator.attrgetter("request", "id")
 
 
+def _answers_keystroke(plan: dict[Sequence, Work]) -> bool:
+    return any(sequence.urgent and work.stop == len(sequence.tokens) for sequence, work in plan.items())
+
+
 class Scheduler:
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
@@ -61,6 +69,7 @@ class Scheduler:
         self.running: list[Sequence] = []
         self.waiting: list[Sequence] = []
         """Oldest first. These hold no pages."""
+        self._typed_at = -math.inf
 
     def add(
         self, request: int, tokens: list[int], logits_from: int, salt: Hashable = "", urgent: bool = False
@@ -110,15 +119,24 @@ class Scheduler:
         budget, trickle = self._backend.step_tokens, max(1, self._backend.step_tokens // 8 - 1)
         for sequence in decoding[: max(1, budget - trickle) if reading else budget]:
             self._plan(plan, sequence, 1)
-        for sequence in reading:
-            room = budget - sum(work.stop - work.start for work in plan.values())
-            if any(each.urgent and work.stop == len(each.tokens) for each, work in plan.items()):
-                # A keystroke's reply is on its way, so this step stays short.
-                room, trickle = min(room, trickle), max(0, trickle - sequence.remaining)
-            if room and not self._follows_another(plan, sequence):
-                self._plan(plan, sequence, min(room, sequence.remaining))
+        self._add_prompts(plan, reading, trickle)
         self._add_drafts(plan, budget)
+        if _answers_keystroke(plan):
+            self._typed_at = time.monotonic()
         return list(plan.values())
+
+    def _add_prompts(self, plan: dict[Sequence, Work], reading: list[Sequence], trickle: int) -> None:
+        room = self._backend.step_tokens - len(plan)
+        if time.monotonic() - self._typed_at < _TYPING_SECONDS:
+            # The next keystroke will have to wait for the step that is under way.
+            room = min(room, max(1, self._backend.step_tokens // 4))
+        for sequence in reading:
+            if _answers_keystroke(plan):
+                # The step stays short. Only a prompt that ends in it, as a keystroke does, gets the whole trickle.
+                room = min(room, trickle if sequence.remaining <= trickle else max(1, trickle // 5))
+            if room and not self._follows_another(plan, sequence):
+                self._plan(plan, sequence, count := min(room, sequence.remaining))
+                room -= count if sequence in plan else 0
 
     def _admit(self) -> None:
         if not any(sequence.runnable for sequence in self.running):
