@@ -58,6 +58,7 @@ def chat_and_stop(page):
     page.screenshot(path=f"{folder}/chat.png")
 
     page.get_by_text("More options").click()
+    expect(page.get_by_label("response_format")).to_have_count(0)
     page.get_by_label("max_tokens").fill("4000")
     page.get_by_label("ban_eos_token").select_option("true")
     page.get_by_label("Message", exact=True).fill("Go on.")

@@ -3,7 +3,9 @@ import { $, element } from "./page.js";
 
 const COMMON = ["max_tokens", "temperature", "top_p", "top_k", "min_p", "repetition_penalty", "seed", "stop"];
 // The views set these themselves, or show only one choice.
-const NOT_OPTIONS = ["prompt", "suffix", "stream", "stream_options", "n", "best_of", "echo", "logprobs", "return_token_ids"];
+const NOT_OPTIONS = [
+  "prompt", "suffix", "stream", "stream_options", "response_format", "n", "best_of", "echo", "logprobs", "return_token_ids",
+];
 
 const readers = new Map();
 
