@@ -12,10 +12,9 @@ from configs.request import Block, Editor, File, Request
 from configs.strict import field
 from llms.api.call import Call, Endpoint
 from llms.api.generation import Generation
+from llms.api.openai import Json
 from llms.api.responses import JSONResponse
 from llms.engine.task import Event, Usage, join_events
-
-Json = dict[str, Any]
 
 _TEMPERATURE_OF_OTHERS = 0.4
 
@@ -57,9 +56,11 @@ def _requests(call: Call[InfillBody]) -> list[Request]:
         block=Block(body.n_indent) if body.n_indent else None,
         line_time_limit=body.t_max_predict_ms / 1000 if body.t_max_predict_ms > 0 else None,
     )
-    choices, others = [first], call.options({"temperature": _TEMPERATURE_OF_OTHERS})
-    if first.n > 1 and first.greedy and first != others and not first.best_of:
-        choices = [attrs.evolve(first, n=1), attrs.evolve(others, n=others.n - 1)]
+    choices = [first]
+    if first.n > 1 and first.greedy and not first.best_of:
+        others = call.options({"temperature": _TEMPERATURE_OF_OTHERS})
+        if others != first:
+            choices = [attrs.evolve(first, n=1), attrs.evolve(others, n=others.n - 1)]
     if not body.cache_prompt:
         choices = [attrs.evolve(options, cache_salt=secrets.token_hex()) for options in choices]
     return [Request(body.input_prefix + body.prompt, options, body.input_suffix, editor=editor) for options in choices]

@@ -94,7 +94,8 @@ def _details(call: Call[GenerateBody], choice: Event, echoed: int, seed: int | N
 
 def _refuse(error: Exception) -> Response:
     """llm-ls needs `error` to be a string."""
-    status = {400: 422, 503: 429}.get(status_of(error)) or status_of(error)
+    usual = status_of(error)
+    status = {400: 422, 503: 429}.get(usual, usual)
     kind = "overloaded" if status == 429 else "validation" if status < 500 else "generation"
     return JSONResponse({"error": message_of(error), "error_type": kind}, status, HEADERS.get(status))
 

@@ -30,14 +30,14 @@ def serve(host: str, port: int, variables: Mapping[str, str]) -> NoReturn:
 def as_variables(values: Mapping[str, Any]) -> dict[str, str]:
     paths = {field.name for field in attrs.fields(Settings) if field.metadata.get("path")}
     return {
-        strict.variable_name(name): _absolute(value)
-        if name in paths
-        else value
-        if isinstance(value, str)
-        else json.dumps(value)
+        strict.variable_name(name): _absolute(value) if name in paths else _as_text(value)
         for name, value in values.items()
         if value not in (None, (), [])
     }
+
+
+def _as_text(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value)
 
 
 def _absolute(name: str) -> str:

@@ -30,8 +30,8 @@ class Reader:
             return request
         if request.suffix is None and request.editor is None:
             request = self._taken_apart(request, request.prompt)
-        if request.suffix is None and request.editor is None:
-            return request
+            if request.editor is None:
+                return request
         return _with_plain_line_ends(request, request.editor or Editor())
 
     def _taken_apart(self, request: Request, prompt: str) -> Request:

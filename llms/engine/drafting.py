@@ -6,8 +6,7 @@ A guess is accepted only where it equals the token that was chosen anyway, so it
 import array
 from collections.abc import Sequence
 
-_MATCH_LENGTHS = (12, 6, 3, 2)
-# How often a guess is right after a match of each length, before a request has shown otherwise.
+# How often a guess is right after a match of each length (longest first), before a request has shown otherwise.
 _PRIORS = {12: 0.85, 6: 0.6, 3: 0.4, 2: 0.25}
 _PRIOR_WEIGHT = 3
 # What checking one more token costs, as a share of a step.
@@ -42,7 +41,7 @@ class Drafter:
         draft: list[int] = []
         chance = 1.0
         while len(draft) < LONGEST:
-            length = next(each for each in _MATCH_LENGTHS if each <= matched + len(draft))
+            length = next(each for each in _PRIORS if each <= matched + len(draft))
             chance *= self._right[length] / self._tried[length]
             if chance < _COST:
                 break
@@ -52,7 +51,7 @@ class Drafter:
     def _longest_match(self) -> tuple[int, int] | None:
         """How many of the last tokens stand earlier too, and where the latest such run ends."""
         data, width, best = self._history.tobytes(), self._history.itemsize, None
-        for length in reversed(_MATCH_LENGTHS):
+        for length in reversed(_PRIORS):
             pattern, end = data[-length * width :], len(data) - width
             while (at := data.rfind(pattern, 0, end)) > 0 and at % width:
                 end = at + len(pattern) - 1

@@ -71,8 +71,7 @@ class Reply:
             tuple(self._tokens),
             self.finish_reason,
             self._stopped_by,
-            None,
-            tuple(self._retyped),
+            retyped_ids=tuple(self._retyped),
         )
         self._text, self._tokens, self._retyped = [], [], []
         return event
