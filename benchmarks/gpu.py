@@ -1,6 +1,5 @@
 """Times the torch backend on a CUDA GPU against transformers' `generate`, both in bfloat16, on random weights."""
 
-import concurrent.futures
 import functools
 import os
 import random
@@ -45,10 +44,7 @@ def _prompts(name: str, number: int) -> list[list[int]]:
 
 def _ours(server: Server, name: str, number: int) -> Round:
     prompts, count = _prompts(name, number), _WORKLOADS[name][2]
-    with concurrent.futures.ThreadPoolExecutor(len(prompts)) as clients:
-        began = time.perf_counter()
-        rounds = list(clients.map(lambda ids: workloads.complete(server, ids, count), prompts))
-        return workloads.total(time.perf_counter() - began, rounds)
+    return workloads.at_once(lambda index: workloads.complete(server, prompts[index], count), len(prompts))
 
 
 def _theirs(model: Any, name: str, number: int) -> Round:

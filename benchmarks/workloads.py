@@ -7,7 +7,7 @@ import subprocess
 import sys
 import sysconfig
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -59,8 +59,15 @@ def complete(server: Server, prompt: str | list[int], max_tokens: int, **options
     return Round(time.perf_counter() - began, last["usage"]["prompt_tokens"], last["usage"]["completion_tokens"])
 
 
-def total(seconds: float, rounds: Sequence[Round]) -> Round:
+def _total(seconds: float, rounds: Sequence[Round]) -> Round:
     return Round(seconds, sum(each.prompt_tokens for each in rounds), sum(each.completion_tokens for each in rounds))
+
+
+def at_once(client: Callable[[int], Round], count: int) -> Round:
+    with concurrent.futures.ThreadPoolExecutor(count) as clients:
+        began = time.perf_counter()
+        rounds = list(clients.map(client, range(count)))
+        return _total(time.perf_counter() - began, rounds)
 
 
 def cold(server: Server, number: int) -> Round:
@@ -86,10 +93,7 @@ def team(server: Server, number: int) -> Round:
     def client(index: int) -> Round:
         return complete(server, passage(300 + 8 * number + index, 700), 48, seed=index)
 
-    with concurrent.futures.ThreadPoolExecutor(8) as clients:
-        began = time.perf_counter()
-        rounds = list(clients.map(client, range(8)))
-        return total(time.perf_counter() - began, rounds)
+    return at_once(client, 8)
 
 
 def long(server: Server, number: int) -> Round:
@@ -144,7 +148,7 @@ def press(server: Server, body: dict[str, Any]) -> Round:
 def typing(server: Server, number: int) -> Round:
     """The mean wait, with the line break but without the first request."""
     _, *rounds = (press(server, body) for body in keystrokes(number))
-    return total(statistics.fmean(each.seconds for each in rounds), rounds)
+    return _total(statistics.fmean(each.seconds for each in rounds), rounds)
 
 
 def typing_beside_a_prompt(server: Server, number: int) -> tuple[float, float, float]:
