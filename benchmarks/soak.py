@@ -141,13 +141,12 @@ def scaling(server: Server) -> list[str]:
 
     def queue(length: int) -> Callable[[int], object]:
         def ask(number: int) -> object:
-            def one(index: int) -> object:
+            def one(index: int) -> workloads.Round:
                 return workloads.complete(
                     server, workloads.passage(index % 8, 200), 16, cache_salt=f"{length} {number} {index}"
                 )
 
-            with concurrent.futures.ThreadPoolExecutor(length) as pool:
-                return list(pool.map(one, range(length)))
+            return workloads.at_once(one, length)
 
         return ask
 
