@@ -25,7 +25,13 @@ class WithRoutes(Service[Any]):
 
 
 @bentoml.service(
-    name="tabstop", service_class=WithRoutes, image=arguments.image(), envs=IMAGE_VARIABLES, metrics={"enabled": False}
+    name="tabstop",
+    service_class=WithRoutes,
+    image=arguments.image(),
+    envs=IMAGE_VARIABLES,
+    metrics={"enabled": False},
+    # For BentoCloud's autoscaler and gateway. `bentoml deploy` has no flags for them.
+    traffic={"concurrency": 4, "timeout": 300},
 )
 class Tabstop:
     """Code completions for editors and OpenAI clients. `TABSTOP_*` variables choose the model and its settings."""

@@ -2,8 +2,8 @@ apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 resources: [replicas.yaml, autoscaler.yaml, proxy.yaml]
 images:
-  # Point this at the image that you pushed.
-  - {name: tabstop, newTag: latest}
+  # Set newName and newTag to those of the image that you pushed.
+  - {name: tabstop, newName: tabstop, newTag: latest}
 configMapGenerator:
   - name: tabstop-proxy
     files: [haproxy.cfg]

@@ -3,7 +3,9 @@ apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 resources: [../base]
 images:
-  - {name: tabstop, newTag: cuda}
+  # The base has renamed the image by now, so this is a pattern: any name with a registry or an owner.
+  # If you take HAProxy from a registry of your own too, write your tabstop image's name here instead.
+  - {name: "(tabstop|.*/.*)", newTag: cuda}
 patches:
   - patch: |
       apiVersion: apps/v1
@@ -21,6 +23,8 @@ patches:
               - name: tabstop
                 env:
                   - {name: TABSTOP_DEVICE, value: cuda}
+                  # GKE mounts the driver here, and leaves it to the image to look.
+                  - {name: LD_LIBRARY_PATH, value: "/usr/local/nvidia/lib64:/usr/local/nvidia/lib"}
                 resources:
                   requests: {memory: 16Gi}
                   limits: {memory: 16Gi, nvidia.com/gpu: 1}
