@@ -9,39 +9,41 @@ import click
 
 from benchmarks import chart, comparison, loading, models, suites
 from benchmarks.comparison import Comparison
+from tests.support import PROJECT
+from tests.support.models import standin
 
 _AGAINST_PEER = ["cold", "decode", "busy", "team", "typing", "long"]
 _PARTS = (*_AGAINST_PEER, "qwen-shape", "repeat", "score", "flan", "contention", "limits", "loading")
 
 
 def _comparisons(parts: tuple[str, ...], precision: str, rounds: int) -> Iterator[Comparison]:
-    standin = models.standin("qwen-coder")
+    model = standin("qwen-coder")
     # The peer takes half a minute for a round of typing, so that runs at one precision.
     names = [name for name in _AGAINST_PEER if name in parts and (name, precision) != ("typing", "float16")]
-    yield from suites.against_llama_cpp(standin, precision, names, rounds)
+    yield from suites.against_llama_cpp(model, precision, names, rounds)
     if "qwen-shape" in parts:
         folder = models.random_model("qwen-0.5b")
         yield from suites.against_llama_cpp(folder, precision, ["cold", "decode", "team"], rounds, " (0.5B)")
     if "repeat" in parts:
-        yield from suites.against_no_speculation(standin, precision, ["repeat", "decode"], rounds)
+        yield from suites.against_no_speculation(model, precision, ["repeat", "decode"], rounds)
     if "score" in parts:
-        yield from suites.scoring_against_transformers(standin, precision, rounds)
+        yield from suites.scoring_against_transformers(model, precision, rounds)
     if "flan" in parts:
         yield from suites.flan_against_transformers(precision, rounds)
 
 
 def _notes(parts: tuple[str, ...], precisions: tuple[str, ...], rounds: int) -> Iterator[str]:
-    standin = models.standin("qwen-coder")
+    model = standin("qwen-coder")
     for precision in precisions:
         if "contention" in parts:
-            yield suites.contention(standin, precision, rounds)
+            yield suites.contention(model, precision, rounds)
         if "limits" in parts:
             from benchmarks import limits
 
-            yield from limits.report(standin, precision, rounds)
+            yield from limits.report(model, precision, rounds)
     if "loading" in parts:
         yield from loading.report()
-        yield "\n".join(loading.footprints(standin))
+        yield "\n".join(loading.footprints(model))
 
 
 @click.command()
@@ -53,7 +55,7 @@ def _notes(parts: tuple[str, ...], precisions: tuple[str, ...], rounds: int) -> 
 )
 def main(parts: tuple[str, ...], rounds: int, precisions: tuple[str, ...], chart_path: Path | None) -> None:
     """Run the named PARTS, or all of them. Nothing else should be running."""
-    chart_path = chart_path or (None if parts else models.PROJECT / "docs" / "speed.svg")
+    chart_path = chart_path or (None if parts else PROJECT / "docs" / "speed.svg")
     parts, against_peer = parts or _PARTS, []
     with tempfile.TemporaryDirectory() as home:
         os.environ.update(BENTOML_HOME=home, TABSTOP_DEVICE="cpu", HF_HUB_DISABLE_PROGRESS_BARS="1")

@@ -1,15 +1,21 @@
 """Times two servers on one workload, in turn."""
 
 import statistics
+import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from pathlib import Path
 
 import attrs
 
-from benchmarks.servers import Server
 from benchmarks.workloads import Round
+from tests.support.servers import Server
 
 Workload = Callable[[Server, int], Round]
+
+
+def serve_peer(gguf: Path, threads: int, *flags: str, env: Mapping[str, str] | None = None) -> Server:
+    return Server([sys.executable, "-m", "benchmarks.peer", gguf, "--threads", threads, *flags], env)
 
 
 @attrs.frozen

@@ -13,9 +13,10 @@ import tokenizers
 import torch
 import transformers
 
-from benchmarks import comparison, models, servers, workloads
-from benchmarks.servers import Server
+from benchmarks import comparison, models, workloads
 from benchmarks.workloads import Round
+from tests.support import servers
+from tests.support.servers import Server
 
 # name: clients, prompt tokens, new tokens
 _WORKLOADS = {"cold": (1, 2000, 32), "decode": (1, 16, 128), "team": (32, 200, 48)}

@@ -10,8 +10,11 @@ from pathlib import Path
 
 import psutil
 
-from benchmarks import models, servers, workloads
+from benchmarks import models, workloads
+from benchmarks.comparison import serve_peer
 from llms.backends.resources import default_threads
+from tests.support import servers
+from tests.support.models import gguf
 
 _LOAD = """
 import sys
@@ -56,7 +59,7 @@ def footprints(folder: Path) -> Iterator[str]:
         for each in ("int8", "float16")
     }
     starts |= {
-        f"llama.cpp {each}": functools.partial(servers.peer, models.gguf(folder, each), default_threads())
+        f"llama.cpp {each}": functools.partial(serve_peer, gguf(folder, each), default_threads())
         for each in ("Q8_0", "F16")
     }
     for name, start in starts.items():

@@ -1,17 +1,11 @@
-"""The checkpoints that benchmarks and tests share. Each is built once, and kept in the user's cache."""
+"""Random weights in the shapes of real code models."""
 
-import os
-import shutil
-import subprocess
 import sys
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import filelock
+from tests.support.models import built_once, run_module, standin
 
-PROJECT = Path(__file__).parent.parent
-CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "tabstop", "checkpoints")
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 QWEN_SHAPES = {
     "qwen-0.5b": {
@@ -34,32 +28,8 @@ QWEN_SHAPES = {
 }
 
 
-def _cached(name: str, build: Callable[[Path], object]) -> Path:
-    CACHE.mkdir(parents=True, exist_ok=True)
-    target, partial = CACHE / name, CACHE / f"partial-{name}"
-    with filelock.FileLock(CACHE / f"{name}.lock"):
-        if not target.exists():
-            shutil.rmtree(partial, ignore_errors=True)
-            build(partial)
-            partial.rename(target)
-    return target
-
-
-def _run(module: str, *arguments: object) -> None:
-    # In a process of its own, so that its memory and threads are gone before anything is measured.
-    subprocess.run([sys.executable, "-m", f"benchmarks.{module}", *map(str, arguments)], check=True, cwd=PROJECT)
-
-
-def standin(kind: str) -> Path:
-    return _cached(kind, lambda folder: _run("standins", kind, folder))
-
-
 def random_model(shape: str) -> Path:
-    return _cached(shape, lambda folder: _run("models", shape, folder))
-
-
-def gguf(folder: Path, precision: str) -> Path:
-    return _cached(f"{folder.name}-{precision}.gguf", lambda file: _run("to_gguf", folder, file, precision))
+    return built_once(shape, lambda folder: run_module("benchmarks.models", shape, folder))
 
 
 def qwen_config(shape: str) -> Any:

@@ -14,8 +14,10 @@ from typing import Any
 
 import click
 
-from benchmarks import models, servers, workloads
-from benchmarks.servers import Server
+from benchmarks import workloads
+from tests.support import servers
+from tests.support.models import standin
+from tests.support.servers import Server
 
 _KINDS = 120
 _MALFORMED = [
@@ -165,7 +167,7 @@ def scaling(server: Server) -> list[str]:
 @click.option("--requests", "count", default=5000, show_default=True, type=click.IntRange(5))
 @click.option("--clients", default=32, show_default=True)
 def main(count: int, clients: int) -> None:
-    model = (models.standin("qwen-coder"), "--precision", "int8")
+    model = (standin("qwen-coder"), "--precision", "int8")
     with servers.tabstop(*model, "--cache-mb", 24, "--max-queue", clients) as server:
         faults = soak(server, count, clients)
     with servers.tabstop(*model) as server:

@@ -6,18 +6,20 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from benchmarks import models, servers, workloads
-from benchmarks.comparison import Comparison, Workload, run_in_turn
-from benchmarks.servers import Server
+from benchmarks import workloads
+from benchmarks.comparison import Comparison, Workload, run_in_turn, serve_peer
 from benchmarks.workloads import Round
 from llms.backends.resources import default_threads
+from tests.support import servers
+from tests.support.models import gguf
+from tests.support.servers import Server
 
 
 def _peer(folder: Path, precision: str, workload: str) -> Server:
     # llama.cpp's best settings for each: its threads must not spin on a busy machine, and typing wants one slot.
     env = {"OMP_WAIT_POLICY": "PASSIVE"} if workload == "busy" else {}
     flags = ["--typing"] if workload == "typing" else []
-    return servers.peer(models.gguf(folder, precision), default_threads(), *flags, env=env)
+    return serve_peer(gguf(folder, precision), default_threads(), *flags, env=env)
 
 
 def _warm_up(*both: Server) -> None:

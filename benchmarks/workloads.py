@@ -14,8 +14,8 @@ from typing import Any
 import attrs
 import tokenizers
 
-from benchmarks import models
-from benchmarks.servers import Server
+from tests.support.models import standin
+from tests.support.servers import Server
 
 # Greedy, a tiny model loops, which would flatter speculation. The last two turn off llama.cpp's own defaults.
 SAMPLING = {"temperature": 1, "top_k": 40, "ignore_eos": True, "top_p": 1, "min_p": 0}
@@ -112,7 +112,7 @@ def _passage_of(number: int, tokens: int) -> str:
 
 @functools.cache
 def _tokenizer() -> Any:
-    return tokenizers.Tokenizer.from_file(str(models.standin("qwen-coder") / "tokenizer.json"))
+    return tokenizers.Tokenizer.from_file(str(standin("qwen-coder") / "tokenizer.json"))
 
 
 def scored_ids(number: int) -> list[int]:

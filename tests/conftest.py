@@ -52,7 +52,7 @@ def api(gpt2):
 @pytest.fixture(scope="session")
 def server():
     """A real server process with GPT-2."""
-    from benchmarks import servers
+    from tests.support import servers
 
     with servers.tabstop(GPT2) as running:
         yield running

@@ -7,14 +7,12 @@ import pytest
 import torch
 
 import llms
-from benchmarks import models
 from configs.errors import ModelError
 from llms import LLM
 from tests.conftest import GPT2, SMOLLM2
-from tests.support import checkpoints
+from tests.support import checkpoints, models
+from tests.support.checkpoints import IDS
 from tests.support.engines import all_logits
-
-IDS = torch.randint(1, 300, (131,), generator=torch.Generator().manual_seed(0)).tolist()
 
 
 @pytest.mark.parametrize("name", checkpoints.DECODERS)

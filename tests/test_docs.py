@@ -6,13 +6,13 @@ import re
 import attrs
 import pytest
 
-from benchmarks.models import PROJECT
 from configs import strict
 from configs.generation import GenerationOptions
 from configs.settings import Settings
 from llms.api.app import ENDPOINTS
 from llms.cli.main import main
 from llms.store import families
+from tests.support import PROJECT
 
 
 def page(name):

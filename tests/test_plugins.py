@@ -1,8 +1,7 @@
 """A family from another package."""
 
-from benchmarks.models import PROJECT
 from llms import LLM
-from tests.support import checkpoints
+from tests.support import PROJECT, checkpoints
 from tests.support import vocabularies as v
 from tests.support.http import serving
 

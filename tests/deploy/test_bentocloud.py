@@ -4,7 +4,6 @@ import re
 import shlex
 import subprocess
 import sys
-from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -14,7 +13,7 @@ from bentoml._internal.configuration.containers import BentoMLContainer
 from bentoml_cli.cli import cli
 from click.testing import CliRunner
 
-PROJECT = Path(__file__).parents[2]
+from tests.support import PROJECT
 
 
 def documented(command, **variables):

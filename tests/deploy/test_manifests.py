@@ -3,7 +3,7 @@ import shutil
 import pytest
 import yaml
 
-from tests.support import extras
+from tests.support import PROJECT, extras
 
 pytestmark = pytest.mark.full
 
@@ -16,7 +16,7 @@ def containers(folder):
 
 @pytest.mark.parametrize("name", ["tabstop", "acme/tabstop", "registry.example:5000/team/completions"])
 def test_the_gpu_overlay_runs_the_cuda_tag_of_the_image_that_the_base_names(tmp_path, name):
-    deploy = shutil.copytree(extras.PROJECT / "deploy", tmp_path / "deploy")
+    deploy = shutil.copytree(PROJECT / "deploy", tmp_path / "deploy")
     base = deploy / "base" / "kustomization.yaml"
     base.write_text(base.read_text().replace("newName: tabstop, newTag: latest", f"newName: '{name}', newTag: v2"))
     for folder, tag in (("base", "v2"), ("gpu", "cuda")):
@@ -24,5 +24,5 @@ def test_the_gpu_overlay_runs_the_cuda_tag_of_the_image_that_the_base_names(tmp_
 
 
 def test_a_gpu_replica_looks_for_the_driver_where_gke_mounts_it():
-    variables = {each["name"]: each["value"] for each in containers(extras.PROJECT / "deploy/gpu")["tabstop"]["env"]}
+    variables = {each["name"]: each["value"] for each in containers(PROJECT / "deploy/gpu")["tabstop"]["env"]}
     assert "/usr/local/nvidia/lib64" in variables["LD_LIBRARY_PATH"].split(":")

@@ -8,6 +8,8 @@ import transformers
 
 from tests.support import vocabularies as v
 
+IDS = torch.randint(1, 300, (131,), generator=torch.Generator().manual_seed(0)).tolist()
+
 GPT = {"n_embd": 45, "n_head": 3, "n_layer": 2, "n_inner": 70, "n_positions": 150}
 LLAMA = {
     "hidden_size": 60,

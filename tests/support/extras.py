@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from benchmarks.models import PROJECT
+from tests.support import PROJECT
 
 EXTRAS = PROJECT / ".venv-extras"
 

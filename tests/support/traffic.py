@@ -66,7 +66,10 @@ def play(driver, traffic, before_step=lambda: None):
     assert not [item for inbox in inboxes for item in inbox if isinstance(item, Exception)]
     finished = [bool(inbox and inbox[-1].usage) for inbox in inboxes]
     assert all(done or visit["cancels"] is not None for done, visit in zip(finished, traffic, strict=True))
-    return [join_events(inbox) if done else None for inbox, done in zip(inboxes, finished, strict=True)]
+    results = [join_events(inbox) if done else None for inbox, done in zip(inboxes, finished, strict=True)]
+    for visit, choices in zip(traffic, results, strict=True):
+        assert choices is None or [each.index for each in choices] == list(range(visit["options"].get("n", 1)))
+    return results
 
 
 def alone(driver, visit, salt):

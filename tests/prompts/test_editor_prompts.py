@@ -1,7 +1,6 @@
 """The editor's steps, on tiny models with real markers."""
 
 import argparse
-import itertools
 from pathlib import Path
 
 import pytest
@@ -9,11 +8,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from configs.generation import GenerationOptions
-from configs.request import Block, Editor, File, Request
+from configs.request import Editor, File, Request
 from llms import LLM
-from llms.editor import endings, fitting
 from llms.engine.task import join_events
-from llms.text.pipeline import TextPipeline
 from tests.conftest import GPT2
 from tests.support import checkpoints
 from tests.support import vocabularies as v
@@ -138,16 +135,6 @@ def test_a_raw_prompts_other_files_are_carried_over_unless_it_is_raw_or_scored(m
     assert seen(models["starcoder2"], raw, raw=True) == seen(models["starcoder2"], raw, logprobs=0) == raw
 
 
-@given(st.integers(200, 2400))
-def test_the_anchor_is_near_and_depends_on_finished_lines_alone(line):
-    lines = SOURCE.splitlines(keepends=True)
-    prefix = "".join(lines[:line])
-    rest = prefix[fitting.anchor(prefix) :]
-    assert rest in ["".join(lines[line - back : line]) for back in range(9)]
-    window = "".join(lines[line - 50 : line]) + "  typed"
-    assert window[fitting.anchor(window) :] == rest + "  typed"
-
-
 def test_the_anchor_needs_markers_and_a_suffix_and_can_be_turned_off(models):
     assert not seen(models["qwen2"], "a\nb", "c", anchor=True).endswith("<|fim_middle|>")
     assert seen(models["qwen2"], "a\nb", "", anchor=True).endswith("<|fim_middle|>")
@@ -203,69 +190,3 @@ def test_when_the_user_types_the_suggestion_its_rest_comes_from_the_cache(monkey
         typed = first[0] + first[1][:2]
         assert llm.generate(prompt + typed, max_tokens=20, **options)[0] == "".join(first[:21]).removeprefix(typed)
     assert len(steps) <= 3
-
-
-def through(text_filter, text, size):
-    pipeline, pieces = TextPipeline([text_filter]), []
-    for start in itertools.takewhile(lambda _: not pipeline.ended_by, range(0, len(text), size)):
-        pieces += pipeline.push(None, text[start : start + size].encode())
-    return "".join(piece for _, piece in pieces + pipeline.finish())
-
-
-every_size = pytest.mark.parametrize("size", [1, 2, 3, 100])
-
-
-@every_size
-@pytest.mark.parametrize(
-    ("block", "kept", "dropped"),
-    [
-        (Block(4), "a\n    b\n\n      c", "\n\n  d\n    e"),
-        (Block(4), "\n    a\n  \n", ""),
-        (Block(1), "a\n\tb", "\n}"),
-        (Block(0, True), "\n    a\nelse:\n    b\n)\nend", "\nelsewhere = 1"),
-        (Block(4, True), "if a:\n        b\n    }", "\n    c"),
-        (Block(4, True), "a", "\n}"),
-        (Block(4, True), "a", "\n    el"),
-    ],
-)
-def test_where_a_block_ends(block, kept, dropped, size):
-    assert through(endings.BlockEnd(block), kept + dropped, size) == kept
-
-
-@every_size
-@pytest.mark.parametrize(
-    ("prefix", "kept", "dropped", "suffix"),
-    [
-        ("f(", "g(x)", ")\nmore", ")\n"),
-        ("f(g(x", ")", "", ")"),
-        ("f(", '")"', ")", ")"),
-        ("if ", "a[1:2]", ":\n    b", ":\n"),
-        ("a = ", "max\n", "", "x\n"),
-        ("x = ", "1\n    y = 2", "\n    return x\n\ndef", "\n    return x\n"),
-        ("if a:\n", "        b\n        return x\n", "", "\n    return x\n"),
-        ("x = ", "1\n    return xs\n", "", "\n    return x\n"),
-        ("f() {\n", "if (a) {\n}", "\n}\n", "\n}\n"),
-        ("a", "\n\n\n", "", "\n\n\nb"),
-    ],
-)
-def test_where_a_reply_meets_the_suffix(prefix, kept, dropped, suffix, size):
-    assert through(endings.SuffixEnd(prefix, suffix), kept + dropped, size) == kept
-
-
-@given(
-    st.text("ab \n(){}", max_size=20), st.text("ab \n)}", min_size=1, max_size=6).filter(str.strip), st.integers(2, 6)
-)
-def test_an_ending_does_not_depend_on_how_tokens_fall(reply, suffix, size):
-    for make in (lambda: endings.SuffixEnd("f(", suffix), lambda: endings.BlockEnd(Block(1, True))):
-        assert through(make(), reply, 1) == through(make(), reply, size)
-
-
-@every_size
-def test_a_time_limit_ends_at_a_line_break_after_some_text(size):
-    assert through(endings.LineDeadline(0), "\n a\nb", size) == "\n a"
-    assert through(endings.LineDeadline(100), "\n a\nb", size) == "\n a\nb"
-
-
-@every_size
-def test_line_ends_are_not_doubled(size):
-    assert through(endings.CarriageReturns(), "a\n\nb\r\n", size) == "a\r\n\r\nb\r\n"

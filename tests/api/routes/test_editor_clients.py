@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from benchmarks import models
 from llms import LLM
+from tests.support import models
 from tests.support.http import force, serving
 
 COPILOT, INFILL, OPENAI = "/v1/engines/tabstop/completions", "/infill", "/v1/completions"

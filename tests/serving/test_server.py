@@ -10,10 +10,8 @@ import time
 import openai
 import pytest
 
-from benchmarks import servers
-from benchmarks.models import PROJECT
 from tests.conftest import GPT2
-from tests.support import checkpoints
+from tests.support import PROJECT, checkpoints, servers
 from tests.support.http import force
 
 

@@ -1,6 +1,6 @@
 """Write a GPT-2, Llama or Qwen2 checkpoint as GGUF, so llama.cpp runs the same weights in a benchmark.
 
-    python -m benchmarks.to_gguf HuggingFaceTB/SmolLM2-135M-Instruct smol-q8.gguf Q8_0
+    python -m tests.support.to_gguf HuggingFaceTB/SmolLM2-135M-Instruct smol-q8.gguf Q8_0
 
 Needs `gguf`, `torch` and `transformers`. Only for GPT-2's and SmolLM2's tokenizers.
 """

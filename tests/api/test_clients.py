@@ -6,9 +6,8 @@ import sys
 
 import pytest
 
-from benchmarks import models, servers
 from tests.conftest import GPT2, SMOLLM2
-from tests.support import checkpoints, extras
+from tests.support import checkpoints, extras, models, servers
 
 PROMPT = "def add(a, b):"
 

@@ -96,7 +96,9 @@ def test_within_rounding_on_the_torch_backend(torch_driver, visits):
     results = traffic.play(torch_driver, visits)
     traffic.assert_nothing_is_held(torch_driver.engine.scheduler)
     for visit, choices in zip(visits, results, strict=True):
-        for found, expected in zip(choices or (), traffic.alone(torch_driver, visit, next(SALTS)), strict=False):
+        if choices is None:
+            continue
+        for found, expected in zip(choices, traffic.alone(torch_driver, visit, next(SALTS)), strict=True):
             assert ids_of(found) == ids_of(expected)
             assert [each.logprob for each in found.tokens] == pytest.approx(
                 [each.logprob for each in expected.tokens], abs=1e-4

@@ -8,18 +8,17 @@ import peft
 import pytest
 import torch
 
-from benchmarks import to_gguf
 from configs.errors import ModelError
 from llms import LLM
 from llms.store import gguf_tokenizer
 from llms.store.checkpoint import Checkpoint
 from llms.text.tokenizer import Tokenizer
 from tests.conftest import SMOLLM2
-from tests.support import checkpoints, extras
+from tests.support import checkpoints, extras, to_gguf
 from tests.support import vocabularies as v
+from tests.support.checkpoints import IDS
 from tests.support.engines import all_logits
 from tests.support.http import serving
-from tests.test_contract import IDS
 
 TEXT = v.SAMPLE + "x = 12345 + 0.5  # grün 😀 中文\r\n\tdon't\n\n\n"
 

@@ -13,9 +13,7 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks import servers
-from benchmarks.models import PROJECT
-from tests.support import extras
+from tests.support import PROJECT, extras, servers
 
 REQUEST = {"prompt": "def area", "max_tokens": 5, "temperature": 0}
 

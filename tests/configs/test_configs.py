@@ -3,11 +3,11 @@ import sys
 
 import pytest
 
-from benchmarks.models import PROJECT
 from configs.errors import InvalidValueError
 from configs.generation import GenerationOptions
 from configs.settings import Settings
 from configs.starcoder import StarCoderConfig
+from tests.support import PROJECT
 
 construct = StarCoderConfig().model_construct_env
 

@@ -15,7 +15,7 @@ from typing import Any, Self
 
 import psutil
 
-from benchmarks.models import PROJECT
+from tests.support import PROJECT
 
 
 def free_port() -> int:
@@ -101,10 +101,6 @@ class Server:
 
 def tabstop(model: object, *flags: object, env: Mapping[str, str] | None = None) -> Server:
     return Server([sys.executable, "-m", "llms.cli", "serve", model, *flags], env)
-
-
-def peer(gguf: Path, threads: int, *flags: str, env: Mapping[str, str] | None = None) -> Server:
-    return Server([sys.executable, "-m", "benchmarks.peer", gguf, "--threads", threads, *flags], env)
 
 
 def memory_status(process: psutil.Process, field: str) -> int:

@@ -9,9 +9,9 @@ from llms import LLM
 from llms.backends.pytorch import devices
 from llms.backends.pytorch.linear import NativeLinear
 from tests.support import checkpoints, traffic
+from tests.support.checkpoints import IDS
 from tests.support.engines import Driver, all_logits
 from tests.support.gpu import DEVICES, GPU
-from tests.test_contract import IDS
 
 
 @pytest.mark.parametrize("name", checkpoints.NATIVE)

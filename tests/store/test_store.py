@@ -13,12 +13,11 @@ import pytest
 import safetensors.torch
 import torch
 
-from benchmarks.models import PROJECT
 from configs.errors import ModelError
 from llms import GPT2, LLM
 from llms.backends import resources
 from llms.store import bento, importing, weights
-from tests.support import checkpoints
+from tests.support import PROJECT, checkpoints
 from tests.support.hub import FakeHub
 
 

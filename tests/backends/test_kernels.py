@@ -10,7 +10,6 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from benchmarks.models import PROJECT
 from llms import LLM
 from llms.backends import resources
 from llms.backends.decoder import Linear
@@ -21,6 +20,7 @@ from llms.backends.native.packing import pack
 from llms.backends.native.pool import Pool
 from llms.backends.native.stages import StageWriter
 from llms.engine import rows
+from tests.support import PROJECT
 
 ACTIVATIONS = {
     Activation.NONE: lambda x: x,
@@ -111,7 +111,7 @@ def test_a_second_start_compiles_nothing(tiny):
 def test_kernels_are_right_on_plainer_processors(cpu, features):
     if cpu != "generic" and platform.machine() != "x86_64":
         pytest.skip("needs x86-64")
-    tests = ["tests/test_kernels.py", "tests/test_contract.py", "tests/test_independence.py"]
+    tests = ["tests/backends/test_kernels.py", "tests/test_contract.py", "tests/engine/test_independence.py"]
     command = [
         sys.executable,
         "-m",

@@ -8,16 +8,15 @@ import pytest
 import torch
 import transformers
 
-from benchmarks import servers
 from configs.errors import GenerationError, ModelError
 from llms import LLM
 from llms.engine.task import join_events
-from tests.support import checkpoints
+from tests.support import checkpoints, servers
+from tests.support.checkpoints import IDS
 from tests.support.engines import all_logits, ids_of
 from tests.support.gpu import GPU, needs_cuda, needs_gpu
 from tests.support.http import serving
 from tests.test_codet5p import CASES, LARGE
-from tests.test_contract import IDS
 
 pytestmark = needs_gpu
 

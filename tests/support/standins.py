@@ -1,7 +1,7 @@
 """Build stand-in checkpoints: trained weights in the architecture of a code model.
 
-    python -m benchmarks.standins starcoder DIR    GPT-2's weights as GPTBigCode, with StarCoder's markers
-    python -m benchmarks.standins qwen-coder DIR   SmolLM2-135M-Instruct's as Qwen2, with Qwen's markers
+    python -m tests.support.standins starcoder DIR    GPT-2's weights as GPTBigCode, with StarCoder's markers
+    python -m tests.support.standins qwen-coder DIR   SmolLM2-135M-Instruct's as Qwen2, with Qwen's markers
 
 Each gives its source's logits, so it writes real text. Neither was trained to fill in the
 middle: they show that a path works and how fast it is, never how good an infill is.

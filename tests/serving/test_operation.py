@@ -12,11 +12,9 @@ import time
 import httpx
 import pytest
 
-from benchmarks import servers
-from benchmarks.models import PROJECT
 from llms.api import preflight
 from tests.conftest import GPT2
-from tests.support import extras
+from tests.support import PROJECT, extras, servers
 from tests.support.http import force
 
 LONG = {"prompt": "A", "max_tokens": 200, "stream": True, **force(3797)}
