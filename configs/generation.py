@@ -17,8 +17,8 @@ MAX_ALTERNATIVES = 20
 
 # Below this, sampling picks the best token anyway, and the division starts to overflow.
 _COLDEST = 1e-5
-_TRUNCATIONS = ("top_k", "top_p", "min_p", "typical_p", "epsilon_cutoff", "eta_cutoff", "tfs", "top_a")
-SAMPLING = ("do_sample", "temperature", "mirostat_mode", *_TRUNCATIONS)
+_CUTOFFS = ("top_k", "top_p", "min_p", "typical_p", "epsilon_cutoff", "eta_cutoff", "tfs", "top_a")
+SAMPLING = ("do_sample", "temperature", "mirostat_mode", *_CUTOFFS)
 
 
 @attrs.frozen(kw_only=True)
@@ -121,7 +121,7 @@ class GenerationOptions:
         if self.token_healing:
             self._refuse_beside("token_healing", "echo", "num_beams", "penalty_alpha")
         if self.mirostat_mode:
-            self._refuse_beside("mirostat_mode", *_TRUNCATIONS)
+            self._refuse_beside("mirostat_mode", *_CUTOFFS)
         if self.num_beams > 1:
             self._refuse_beside("num_beams", "penalty_alpha", "best_of", *SAMPLING)
             if self.n > self.num_beams:

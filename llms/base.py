@@ -81,23 +81,23 @@ class LLM:
     def for_model(cls, name: str | Path | None = None, **settings: Any) -> Self:
         """Picks the family, and loads nothing."""
         keyword = settings.pop("model", None)
-        draft = cls(name or keyword, **settings)
+        named = cls(name or keyword, **settings)
         try:
-            description = Origin(draft.model_id, **draft.import_kwargs).describe()
+            description = Origin(named.model_id, **named.import_kwargs).describe()
         except DownloadError as error:
-            if draft.settings.model or draft.config.models:
+            if named.settings.model or named.config.models:
                 raise
             logger.warning("%s Serving %s instead, which is not a code model.", error, FALLBACK_MODEL)
             return cls.for_model(FALLBACK_MODEL, **settings)
-        if draft.settings.family:
-            family = families.by_name(draft.settings.family)
+        if named.settings.family:
+            family = families.by_name(named.settings.family)
             if not (isinstance(family, type) and issubclass(family, LLM)):
-                raise InvalidValueError(f"{draft.settings.family} is not a subclass of LLM.", "family")
+                raise InvalidValueError(f"{named.settings.family} is not a subclass of LLM.", "family")
         else:
             candidates = [each for each in families.all_families() if issubclass(each, cls)]
             family = next((each for each in candidates if each.recognises(description)), cls)
         family._require_readable(description)
-        return family(draft.model_id, **settings)  # type: ignore[no-any-return]
+        return family(named.model_id, **settings)  # type: ignore[no-any-return]
 
     @classmethod
     def recognises(cls, description: Description) -> bool:
@@ -182,7 +182,7 @@ class LLM:
         try:
             self.config = self.configure(checkpoint)
             tokenizer = self.create_tokenizer(checkpoint)
-            end_ids = self._end_ids(checkpoint, tokenizer)
+            stop_ids = self._stop_ids(checkpoint, tokenizer)
             layout = self.create_layout(checkpoint, tokenizer)
             backend = self.create_backend(checkpoint)
         except (TypeError, ValueError, ZeroDivisionError) as error:
@@ -190,7 +190,7 @@ class LLM:
         logger.info("%s runs on the %s backend, at %s.", stored.tag, backend.name, backend.precision)
         planner = Planner(
             tokenizer=tokenizer,
-            end_ids=end_ids,
+            stop_ids=stop_ids,
             context_length=backend.context_length,
             max_time=self.settings.max_time,
             speculation=self.settings.speculation,
@@ -201,7 +201,7 @@ class LLM:
         engine.warm_up(layout.arrange(Request("", GenerationOptions())))
         return Loaded(stored, engine, layout, planner, reader, Prompter(layout, budget, backend.context_length))
 
-    def _end_ids(self, checkpoint: Checkpoint, tokenizer: Tokenizer) -> frozenset[int]:
+    def _stop_ids(self, checkpoint: Checkpoint, tokenizer: Tokenizer) -> frozenset[int]:
         # A config's ids can be wrong, so they count only if the tokenizer agrees that they are special.
         named = checkpoint.token_ids("eos_token_id") & tokenizer.special_ids
         spelt = map(tokenizer.added_id, self.config.special_tokens)
@@ -227,7 +227,7 @@ class LLM:
         )
 
     def create_layout(self, checkpoint: Checkpoint, tokenizer: Tokenizer) -> Layout:
-        known = (tokenizer.bos_id, tokenizer.eos_id, *sorted(self._end_ids(checkpoint, tokenizer)), 0)
+        known = (tokenizer.bos_id, tokenizer.eos_id, *sorted(self._stop_ids(checkpoint, tokenizer)), 0)
         start = next(token for token in known if token is not None)
         if checkpoint.config.get("is_encoder_decoder"):
             return EncoderLayout(tokenizer, min(checkpoint.token_ids("decoder_start_token_id"), default=start))

@@ -89,7 +89,7 @@ class _SentinelLayout(EncoderLayout):
     def arrange_prompt(self, request: Request) -> Prompt:
         later = (self.tokenizer.added_id(sentinel) for sentinel in _SENTINELS[1:] if self.shows_suffix(request))
         return attrs.evolve(
-            super().arrange_prompt(request), end_ids=frozenset(each for each in later if each is not None)
+            super().arrange_prompt(request), stop_ids=frozenset(each for each in later if each is not None)
         )
 
     def around_cursor(self, request: Request, prefix: list[Part]) -> list[Part]:

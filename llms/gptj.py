@@ -1,4 +1,4 @@
-"""GPT-J: attention and the MLP read one norm side by side, and only part of each head turns."""
+"""GPT-J: attention and the MLP read one norm side by side, and RoPE covers only part of each head."""
 
 from configs.base import ModelConfig
 from configs.gptj import GPTJConfig

@@ -73,4 +73,4 @@ def _read_rotary(config: Config, head_size: int) -> Rotary:
         raise NotNativeError(f"rotary scaling of the type {kind!r}")
     if rope.get("partial_rotary_factor", config.get("partial_rotary_factor")) not in (None, 1):
         raise NotNativeError("partial_rotary_factor")
-    return Rotary(head_size, rope["rope_theta"], slowdown=rope["factor"] if kind == "linear" else 1.0)
+    return Rotary(head_size, rope["rope_theta"], scaling_factor=rope["factor"] if kind == "linear" else 1.0)

@@ -47,7 +47,7 @@ async def describe(call: Call[None]) -> Response:
     tokenizer = call.llm.tokenizer
     tokens = {role: tokenizer.named_token(role) for role in ("eos_token", "bos_token", "pad_token")}
     # GPT-2's tokenizer names no end token, and only the model's config does.
-    tokens["eos_token"] = tokens["eos_token"] or tokenizer.decode(sorted(call.llm.loaded.planner.end_ids)[:1]) or None
+    tokens["eos_token"] = tokens["eos_token"] or tokenizer.decode(sorted(call.llm.loaded.planner.stop_ids)[:1]) or None
     return JSONResponse(tokens | {"chat_template": chat.own_template(tokenizer) or chat.PLAIN_TEMPLATE})
 
 

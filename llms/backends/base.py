@@ -19,7 +19,7 @@ _DEFAULT_CACHE_BYTES = 2048 << 20
 
 @attrs.frozen
 class Span:
-    """Some new tokens of one sequence. Reading a prompt and decoding differ only in how many there are."""
+    """Some new tokens of one sequence. Prefill and decode differ only in how many there are."""
 
     sequence: int
     tokens: Sequence[int]
@@ -42,7 +42,7 @@ class Output:
 
 
 class Backend(abc.ABC):
-    """A paged backend keeps keys and values in the pages that the engine names. Any other keeps its own state."""
+    """A paged backend keeps its KV cache in the pages that the engine names. Any other keeps its own state."""
 
     name: str
     precision: str

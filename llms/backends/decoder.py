@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Literal
 import attrs
 
 from configs.errors import ModelError
+from llms.aliases import also_called
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -44,14 +45,17 @@ def _activation(name: str) -> str:
     return _ACTIVATIONS[name]
 
 
+@also_called(slowdown="scaling_factor")
 @attrs.frozen
 class Rotary:
+    """RoPE."""
+
     size: int
-    """How many of a head's first features turn."""
+    """How many of a head's first features are rotated."""
     base: float = 10000.0
     interleaved: bool = False
     """Pairs features 2i and 2i + 1, and not i and i + size / 2."""
-    slowdown: float = 1.0
+    scaling_factor: float = 1.0
     """Linear scaling: positions are divided by it."""
 
 

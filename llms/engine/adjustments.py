@@ -42,7 +42,7 @@ def _ban_repeated_ngrams(scores: torch.Tensor, task: Task, tokens: list[int]) ->
 
 def _ban_early_end(scores: torch.Tensor, task: Task, tokens: list[int]) -> None:
     if len(tokens) < max(task.options.min_length, len(task.prompt) + task.options.min_tokens):
-        _ban(scores, task.end_ids)
+        _ban(scores, task.stop_ids)
 
 
 def _ban_listed(scores: torch.Tensor, task: Task, tokens: list[int]) -> None:

@@ -11,11 +11,12 @@ import torch
 from configs.errors import GenerationError, TabstopError, UnavailableError
 from configs.generation import GenerationOptions
 from llms.backends.base import Backend, Span
-from llms.engine.job import Job
+from llms.engine.jobs.base import Job
+from llms.engine.jobs.beam import BeamJob
+from llms.engine.jobs.choices import SamplingJob
+from llms.engine.jobs.contrastive import ContrastiveJob
 from llms.engine.planning import Prompt
-from llms.engine.sampling import SamplingJob
 from llms.engine.scheduler import Scheduler, Work
-from llms.engine.search import BeamJob, ContrastiveJob
 from llms.engine.stream import Stream
 from llms.engine.task import Deliver, Task
 from llms.text.tokenizer import Tokenizer
@@ -115,9 +116,9 @@ class Engine:
                 job.close()
             elif not job.done and job.is_overdue:
                 self._guard(job, job.time_out)
-        if plan := self.scheduler.schedule():
+        if scheduled := self.scheduler.schedule():
             # Without pages a failed call cannot be repeated, so each sequence gets its own.
-            for batch in [plan] if self.scheduler.cache else [[work] for work in plan]:
+            for batch in [scheduled] if self.scheduler.cache else [[work] for work in scheduled]:
                 self._run(batch)
         self._jobs = {number: job for number, job in self._jobs.items() if not job.done}
 
@@ -140,7 +141,9 @@ class Engine:
             own, job = slice(first, first + span.wanted), self._job_of(work)
             first = own.stop
             if not job.done:
-                self._guard(job, job.read, work, logits[own], output.hidden[own] if output.hidden is not None else None)
+                self._guard(
+                    job, job.accept, work, logits[own], output.hidden[own] if output.hidden is not None else None
+                )
 
     def _span(self, work: Work) -> Span:
         sequence, job = work.sequence, self._job_of(work)

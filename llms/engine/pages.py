@@ -1,4 +1,4 @@
-"""Which tokens each page of keys and values holds, and who is using it. It holds no tensors.
+"""Which tokens each page of the KV cache holds, and who is using it. It holds no tensors.
 
 Pages form a tree for each salt: a page's keys are right only after the tokens of the pages above it.
 """

@@ -8,6 +8,7 @@ import attrs
 from configs.errors import ContextLengthError, InvalidValueError
 from configs.generation import GenerationOptions
 from configs.request import Request
+from llms.aliases import also_called
 from llms.engine.task import Task
 from llms.text.filters import TextFilter
 from llms.text.tokenizer import Tokenizer
@@ -15,6 +16,7 @@ from llms.text.tokenizer import Tokenizer
 _LONGEST_WORD = 256
 
 
+@also_called(end_ids="stop_ids")
 @attrs.frozen(kw_only=True)
 class Prompt:
     """What the model is given."""
@@ -23,7 +25,7 @@ class Prompt:
     encoder_ids: Sequence[int] | None = None
     lead: int = 0
     """How many of the first ids tabstop added, such as a start token. They are neither echoed nor truncated."""
-    end_ids: frozenset[int] = frozenset()
+    stop_ids: frozenset[int] = frozenset()
     """Tokens that end this reply, beside the model's usual ones."""
     taken_back: Sequence[int] = ()
     """The tokens that healing removed from the end."""
@@ -39,7 +41,7 @@ class Prompt:
 @attrs.frozen(kw_only=True)
 class Planner:
     tokenizer: Tokenizer
-    end_ids: frozenset[int]
+    stop_ids: frozenset[int]
     context_length: int
     max_time: float | None = None
     speculation: bool = True
@@ -65,8 +67,8 @@ class Planner:
             max_tokens=room if options.max_tokens < 0 else min(options.max_tokens, room),
             seed=seed_of(options),
             salt=options.cache_salt,
-            end_ids=self._end_ids(options) | (frozenset() if options.ignore_eos else prompt.end_ids),
-            banned_ids=banned | self.end_ids if options.ban_eos_token else banned,
+            stop_ids=self._stop_ids(options) | (frozenset() if options.ignore_eos else prompt.stop_ids),
+            banned_ids=banned | self.stop_ids if options.ban_eos_token else banned,
             bias=self._bias(options),
             echo_from=echo_from,
             first_offset=0 if options.echo else self._length(request.prompt),
@@ -99,11 +101,11 @@ class Planner:
     def _length(self, prompt: str | Sequence[int]) -> int:
         return len(prompt if isinstance(prompt, str) else self.tokenizer.decode(prompt))
 
-    def _end_ids(self, options: GenerationOptions) -> frozenset[int]:
+    def _stop_ids(self, options: GenerationOptions) -> frozenset[int]:
         # A special token leaves no text, so a stop string that spells one can only mean the token.
         spelt = {token for stop in options.stop if (token := self.tokenizer.added_id(stop)) is not None}
         asked = self.check_ids("stop_token_ids", options.stop_token_ids) | (spelt & self.tokenizer.special_ids)
-        return asked if options.ignore_eos else asked | self.end_ids
+        return asked if options.ignore_eos else asked | self.stop_ids
 
     def _bias(self, options: GenerationOptions) -> dict[int, float]:
         bias: dict[int, float] = {}

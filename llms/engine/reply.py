@@ -43,7 +43,7 @@ class Reply:
                 return
             token = _without(token, owed)
         self.length += 1
-        is_end = token.id in self._task.end_ids
+        is_end = token.id in self._task.stop_ids
         data = b"" if is_end or token.id in self._hidden_ids else self._without_implied_space(token.bytes)
         self._collect(self._pipeline.push(token, data))
         if is_end or self._pipeline.ended_by:

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from configs.errors import GenerationError
 from configs.generation import GenerationOptions
-from llms.engine import rows, truncation
+from llms.engine import cutoffs, rows
 
 _DEFAULTS = attrs.fields_dict(GenerationOptions)
 _BLOCK = 512
@@ -30,24 +30,24 @@ class Sampler:
         self._most_bits = 2 * options.mirostat_tau
         self._cuts = [
             (cut, value)
-            for cut in truncation.TRUNCATIONS
+            for cut in cutoffs.CUTOFFS
             if (value := getattr(options, cut.__name__)) not in (_DEFAULTS[cut.__name__].default, -1)
-            and not (cut is truncation.top_k and value <= rows.FEW)  # `distribution` starts with those
+            and not (cut is cutoffs.top_k and value <= rows.FEW)  # `distribution` starts with those
         ]
 
-    def choose(self, scores: torch.Tensor, luck: float) -> int:
-        """`luck` is uniform in [0, 1)."""
+    def choose(self, scores: torch.Tensor, quantile: float) -> int:
+        """`quantile` is uniform in [0, 1)."""
         if self._options.greedy:
             ids, best = rows.best(scores, 1)
             require_a_token(best[0])
             return int(ids[0])
         kept, p = self.distribution(scores)
-        index = _draw(p, luck)
+        index = _draw(p, quantile)
         if self._options.mirostat_mode:
             self._most_bits -= self._options.mirostat_eta * (-math.log2(p[index]) - self._options.mirostat_tau)
         return index if kept is None else int(kept[index])
 
-    def distribution(self, scores: torch.Tensor) -> tuple[NDArray[np.intp] | None, truncation.Probabilities]:
+    def distribution(self, scores: torch.Tensor) -> tuple[NDArray[np.intp] | None, cutoffs.Probabilities]:
         """The ids that are kept (None for all), and their probabilities."""
         options = self._options
         ids, values = (
@@ -57,7 +57,7 @@ class Sampler:
         with np.errstate(over="ignore"):
             p = np.exp((values - highest) * np.float32(1 / options.temperature))
         p /= p.sum()
-        for cut, value in [(truncation.mirostat, self._most_bits)] if options.mirostat_mode else self._cuts:
+        for cut, value in [(cutoffs.mirostat, self._most_bits)] if options.mirostat_mode else self._cuts:
             kept = np.flatnonzero(cut(p, value))
             ids, p = kept if ids is None else ids[kept], p[kept]
             p /= p.sum()
@@ -69,15 +69,17 @@ def require_a_token(best_score: float) -> None:
         raise GenerationError("The request's options ban every token.")
 
 
-def _draw(p: truncation.Probabilities, luck: float) -> int:
+def _draw(p: cutoffs.Probabilities, quantile: float) -> int:
     """Inverts the cumulative distribution, first by blocks: a running sum over a whole vocabulary is slow."""
-    block, luck = _locate(np.add.reduceat(p, np.arange(0, len(p), _BLOCK)), luck) if len(p) > _BLOCK else (0, luck)
-    return block * _BLOCK + _locate(p[block * _BLOCK : (block + 1) * _BLOCK], luck)[0]
+    block, quantile = (
+        _locate(np.add.reduceat(p, np.arange(0, len(p), _BLOCK)), quantile) if len(p) > _BLOCK else (0, quantile)
+    )
+    return block * _BLOCK + _locate(p[block * _BLOCK : (block + 1) * _BLOCK], quantile)[0]
 
 
-def _locate(weights: truncation.Probabilities, luck: float) -> tuple[int, float]:
-    """The index that `luck` falls on, and how far into it. A weight of zero is never chosen."""
+def _locate(weights: cutoffs.Probabilities, quantile: float) -> tuple[int, float]:
+    """The index that `quantile` falls on, and how far into it. A weight of zero is never chosen."""
     totals = np.cumsum(weights, dtype=np.float64)
-    point = min(luck, 1 - 1e-12) * totals[-1]
+    point = min(quantile, 1 - 1e-12) * totals[-1]
     index = int(np.searchsorted(totals, point, side="right"))
     return index, (point - (totals[index - 1] if index else 0)) / float(weights[index])

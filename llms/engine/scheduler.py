@@ -57,8 +57,8 @@ class Work:
 _age = operator.attrgetter("request", "id")
 
 
-def _answers_keystroke(plan: dict[Sequence, Work]) -> bool:
-    return any(sequence.urgent and work.stop == len(sequence.tokens) for sequence, work in plan.items())
+def _answers_keystroke(batch: dict[Sequence, Work]) -> bool:
+    return any(sequence.urgent and work.stop == len(sequence.tokens) for sequence, work in batch.items())
 
 
 class Scheduler:
@@ -115,28 +115,28 @@ class Scheduler:
             key=lambda each: each.remaining - _AGEING * each.steps_waited,
         )
 
-        plan: dict[Sequence, Work] = {}
+        batch: dict[Sequence, Work] = {}
         budget, trickle = self._backend.step_tokens, max(1, self._backend.step_tokens // 8 - 1)
         for sequence in decoding[: max(1, budget - trickle) if reading else budget]:
-            self._plan(plan, sequence, 1)
-        self._add_prompts(plan, reading, trickle)
-        self._add_drafts(plan, budget)
-        if _answers_keystroke(plan):
+            self._include(batch, sequence, 1)
+        self._add_prompts(batch, reading, trickle)
+        self._add_drafts(batch, budget)
+        if _answers_keystroke(batch):
             self._typed_at = time.monotonic()
-        return list(plan.values())
+        return list(batch.values())
 
-    def _add_prompts(self, plan: dict[Sequence, Work], reading: list[Sequence], trickle: int) -> None:
-        room = self._backend.step_tokens - len(plan)
+    def _add_prompts(self, batch: dict[Sequence, Work], reading: list[Sequence], trickle: int) -> None:
+        room = self._backend.step_tokens - len(batch)
         if time.monotonic() - self._typed_at < _TYPING_SECONDS:
             # The next keystroke will have to wait for the step that is under way.
             room = min(room, max(1, self._backend.step_tokens // 4))
         for sequence in reading:
-            if _answers_keystroke(plan):
+            if _answers_keystroke(batch):
                 # The step stays short. Only a prompt that ends in it, as a keystroke does, gets the whole trickle.
                 room = min(room, trickle if sequence.remaining <= trickle else max(1, trickle // 5))
-            if room and not self._follows_another(plan, sequence):
-                self._plan(plan, sequence, count := min(room, sequence.remaining))
-                room -= count if sequence in plan else 0
+            if room and not self._follows_another(batch, sequence):
+                self._include(batch, sequence, count := min(room, sequence.remaining))
+                room -= count if sequence in batch else 0
 
     def _admit(self) -> None:
         if not any(sequence.runnable for sequence in self.running):
@@ -168,7 +168,7 @@ class Scheduler:
                 self.cache.release(sequence.pages)
                 sequence.pages, sequence.computed = pages, length
 
-    def _follows_another(self, plan: dict[Sequence, Work], sequence: Sequence) -> bool:
+    def _follows_another(self, batch: dict[Sequence, Work], sequence: Sequence) -> bool:
         """Whether this step already computes the sequence's next page of tokens, which it can then reuse."""
         if not self.cache or sequence.computed >= sequence.logits_from:
             return False
@@ -177,10 +177,10 @@ class Scheduler:
             work.start == sequence.computed
             and other.salt == sequence.salt
             and other.tokens[:stop] == sequence.tokens[:stop]
-            for other, work in plan.items()
+            for other, work in batch.items()
         )
 
-    def _plan(self, plan: dict[Sequence, Work], sequence: Sequence, count: int) -> None:
+    def _include(self, batch: dict[Sequence, Work], sequence: Sequence, count: int) -> None:
         if sequence not in self.running:
             return
         start = sequence.computed
@@ -189,23 +189,23 @@ class Scheduler:
             if not victims:
                 return
             victim = max(victims, key=_age)
-            plan.pop(victim, None)
+            batch.pop(victim, None)
             self._preempt(victim)
-        plan[sequence] = Work(sequence, start, start + count)
+        batch[sequence] = Work(sequence, start, start + count)
         sequence.steps_waited = 0
 
-    def _add_drafts(self, plan: dict[Sequence, Work], budget: int) -> None:
+    def _add_drafts(self, batch: dict[Sequence, Work], budget: int) -> None:
         """Drafts get only rows that are nearly free, and never cost another sequence its pages.
 
         One sequence gains from its draft while all wait for it, so the fuller the batch, the shorter the drafts.
         """
-        rows = sum(work.stop - work.start for work in plan.values())
-        room = min(min(budget, self._backend.cheap_tokens) - rows, self._backend.cheap_tokens // max(1, len(plan)) - 1)
-        drafting = [work for each, work in plan.items() if each.draft and work.stop == len(each.tokens)]
+        rows = sum(work.stop - work.start for work in batch.values())
+        room = min(min(budget, self._backend.cheap_tokens) - rows, self._backend.cheap_tokens // max(1, len(batch)) - 1)
+        drafting = [work for each, work in batch.items() if each.draft and work.stop == len(each.tokens)]
         for place, work in enumerate(drafting):
             draft = tuple(work.sequence.draft[: max(0, room // (len(drafting) - place))])
             if draft and self.cache and self.cache.reserve(work.sequence.pages, work.start, work.stop + len(draft)):
-                plan[work.sequence] = attrs.evolve(work, draft=draft)
+                batch[work.sequence] = attrs.evolve(work, draft=draft)
                 room -= len(draft)
 
     def _preempt(self, sequence: Sequence) -> None:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from llms.engine.task import Deliver, Event, Task, Usage
 
 if TYPE_CHECKING:
-    from llms.engine.job import Job
+    from llms.engine.jobs.base import Job
     from llms.engine.loop import Engine
 
 

@@ -24,7 +24,7 @@ class Task:
     encoder_ids: Sequence[int] | None = None
     salt: Hashable = ""
     """Sequences share cached tokens only with the same salt."""
-    end_ids: frozenset[int] = frozenset()
+    stop_ids: frozenset[int] = frozenset()
     banned_ids: frozenset[int] = frozenset()
     bias: Mapping[int, float] = {}
     echo_from: int | None = None

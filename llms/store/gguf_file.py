@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from configs.errors import ModelError
-from llms.store import gguf_layouts
+from llms.store import gguf_architectures
 from llms.store.gguf_tokenizer import write_tokenizer
 from llms.store.sources import Converted, fingerprint
 
@@ -71,8 +71,8 @@ class GGUFFile(Converted):
         return {tensor.name: tensor for tensor in self._reader.tensors}
 
     @functools.cached_property
-    def _layout(self) -> gguf_layouts.Layout:
-        return gguf_layouts.layout_for(self._metadata, self._tensors)
+    def _conversion(self) -> gguf_architectures.Conversion:
+        return gguf_architectures.conversion_for(self._metadata, self._tensors)
 
     def write_files(self, folder: Path) -> None:
         ends = (self._metadata.get(f"tokenizer.ggml.{role}_token_id") for role in ("eos", "eot"))
@@ -85,7 +85,7 @@ class GGUFFile(Converted):
             # The file is quantised already, so 16 bits would only be slower.
             "tabstop_precision": "int8",
         }
-        (folder / "config.json").write_text(json.dumps(self._layout.config | common, indent=1))
+        (folder / "config.json").write_text(json.dumps(self._conversion.config | common, indent=1))
         if self._needs_tokenizer:
             write_tokenizer(self._metadata, folder)
 
@@ -94,10 +94,13 @@ class GGUFFile(Converted):
             if name == "rope_freqs.weight":  # the config has it
                 continue
             parts = re.fullmatch(r"(?:blk\.(\d+)\.)?(\w+)\.(weight|bias)", name)
-            if not parts or parts[2] not in self._layout.names:
+            if not parts or parts[2] not in self._conversion.names:
                 raise ModelError(f"The GGUF file has a tensor {name}, which tabstop does not know how to read.")
             layer, kind, role = parts.groups()
-            yield f"{self._layout.names[kind].format(layer)}.{role}", self._layout.rearrange(kind, _dequantise(tensor))
+            yield (
+                f"{self._conversion.names[kind].format(layer)}.{role}",
+                self._conversion.rearrange(kind, _dequantise(tensor)),
+            )
 
 
 def _dequantise(tensor: Any) -> torch.Tensor:

@@ -88,7 +88,7 @@ class Driver:
     def __init__(self, backend, tokenizer=None):
         tokenizer = tokenizer or vocabularies.plain()
         self.backend, self.engine = backend, Engine(backend, tokenizer)
-        self._planner = Planner(tokenizer=tokenizer, end_ids=frozenset([END]), context_length=backend.context_length)
+        self._planner = Planner(tokenizer=tokenizer, stop_ids=frozenset([END]), context_length=backend.context_length)
 
     def stream(self, ids, processors=(), **options):
         request = Request(tuple(ids), GenerationOptions.resolve({}, options), logits_processors=tuple(processors))

@@ -35,12 +35,14 @@ def _pad_heads(heads: torch.Tensor) -> torch.Tensor:
 
 
 def rotary_table(arena: Arena, rotary: Rotary | None, positions: int) -> NDArray[np.float32]:
-    """[position][block][cosines, signed sines][LANES]. Lanes past the rotary size do not turn."""
+    """[position][block][cosines, signed sines][LANES]. Lanes past the rotary size are not rotated."""
     blocks = padded(rotary.size, LANES) // LANES if rotary else 0
     table = arena.zeros((positions, blocks, 2, LANES))
     if rotary:
         # In float32, like the models' own code: they were trained with its rounding.
-        frequencies = 1.0 / rotary.base ** (torch.arange(0, rotary.size, 2).float() / rotary.size) / rotary.slowdown
+        frequencies = (
+            1.0 / rotary.base ** (torch.arange(0, rotary.size, 2).float() / rotary.size) / rotary.scaling_factor
+        )
         frequencies = torch.nn.functional.pad(frequencies, (0, (blocks * LANES - rotary.size) // 2))
         angles = torch.outer(torch.arange(positions).float(), frequencies).reshape(positions, blocks, -1).numpy()
         cosines, sines = np.cos(angles), np.sin(angles)

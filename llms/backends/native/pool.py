@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from llms.backends.native.kernels.jobs import BOARD_CELLS, help_out, run_stages
+from llms.backends.native.kernels.dispatch import BOARD_CELLS, help_out, run_stages
 from llms.backends.native.memory import Arena, address
 
 

@@ -8,8 +8,8 @@ from numpy.typing import NDArray
 
 from llms.backends.decoder import Norm
 from llms.backends.native.kernels import attention, linear, rowwise
+from llms.backends.native.kernels.dispatch import STAGE
 from llms.backends.native.kernels.functions import Activation
-from llms.backends.native.kernels.jobs import STAGE
 from llms.backends.native.kernels.processor import LANES, TILE_ROWS
 from llms.backends.native.memory import Activations, Arena, address, padded
 from llms.backends.native.packing import Matrix, pack_vector
@@ -19,7 +19,7 @@ _WRITE_KERNELS = {"float32": attention.write_float32, "float16": attention.write
 _ATTEND_KERNELS = {"float32": attention.attend_float32, "float16": attention.attend_float16}
 
 # Long enough for reading ahead to pay, and short enough that a thread which loses its core holds up little.
-_BYTES_PER_JOB = 256 << 10
+_BYTES_PER_UNIT = 256 << 10
 
 
 class StageWriter:
@@ -49,7 +49,7 @@ class StageWriter:
             centred=centred,
             epsilon=epsilon,
         )
-        self._add(rowwise.normalise, arguments, rowwise.ROWS_PER_JOB)
+        self._add(rowwise.normalise, arguments, rowwise.ROWS_PER_UNIT)
 
     def linear(
         self,
@@ -59,7 +59,7 @@ class StageWriter:
         activation: Activation = Activation.NONE,
         add: bool = False,
     ) -> None:
-        rounds = -(-matrix.panels.nbytes // (_BYTES_PER_JOB * self._threads))
+        rounds = -(-matrix.panels.nbytes // (_BYTES_PER_UNIT * self._threads))
         strips = min(matrix.blocks, rounds * self._threads)
         arguments = self._arena.record(
             linear.LINEAR,
@@ -78,7 +78,7 @@ class StageWriter:
         if matrix.precision == "int8":
             self._quantise(source, matrix.depth)
             arguments["source"], arguments["row_scales"] = self._quantised, self._row_scales
-        self._add(_LINEAR_KERNELS[matrix.precision], arguments, linear.ROWS_PER_JOB, strips)
+        self._add(_LINEAR_KERNELS[matrix.precision], arguments, linear.ROWS_PER_UNIT, strips)
 
     def write_cache(self, layer: NDArray[Any], cache_type: str) -> None:
         self._add(_WRITE_KERNELS[cache_type], layer, attention.ROWS_PER_WRITE)
@@ -95,9 +95,9 @@ class StageWriter:
             row_scales=self._row_scales,
             blocks=width // LANES,
         )
-        self._add(rowwise.quantise, arguments, rowwise.ROWS_PER_JOB)
+        self._add(rowwise.quantise, arguments, rowwise.ROWS_PER_UNIT)
 
     def _add(
-        self, kernel: Callable[[], int], arguments: NDArray[Any], per_job: int, strips: int = 1, per_row: int = 1
+        self, kernel: Callable[[], int], arguments: NDArray[Any], per_unit: int, strips: int = 1, per_row: int = 1
     ) -> None:
-        self._stages.append((kernel(), address(arguments), strips, per_row, per_job))
+        self._stages.append((kernel(), address(arguments), strips, per_row, per_unit))

@@ -22,15 +22,15 @@ _DEFAULT_CONTEXT = 8192
 _ATTENTION_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
-class Placed:
-    """A model that is ready to run."""
+class DeviceModel:
+    """A model on its device, ready to run."""
 
     def __init__(self, model: Any, device: str, precision: str, settings: Settings) -> None:
         self.model, self.device, self.precision = model, device, precision
         self.threads = self.torch_threads = settings.threads or resources.default_threads()
-        self._workshop = None
+        self._runtime = None
         if device == "cpu":
-            self._workshop, mostly_native = use_native_linears(model, precision, self.threads)
+            self._runtime, mostly_native = use_native_linears(model, precision, self.threads)
             self.torch_threads = 1 if mostly_native else self.threads
         self.last_hidden = torch.empty(0)
         self._hook = model.get_output_embeddings().register_forward_pre_hook(self._keep_hidden)
@@ -46,8 +46,8 @@ class Placed:
 
     def close(self) -> None:
         self._hook.remove()  # or a cycle keeps the weights until the next collection
-        if self._workshop:
-            self._workshop.pool.close()
+        if self._runtime:
+            self._runtime.pool.close()
         if self.device != "cpu":
             torch.get_device_module(self.device).empty_cache()
 
@@ -55,10 +55,10 @@ class Placed:
 class TorchBackend(Backend):
     name = "torch"
 
-    def __init__(self, placed: Placed) -> None:
-        self._placed, self.model = placed, placed.model
-        self.device, self.precision = placed.device, placed.precision
-        self.threads, self.torch_threads = placed.threads, placed.torch_threads
+    def __init__(self, device_model: DeviceModel) -> None:
+        self._device_model, self.model = device_model, device_model.model
+        self.device, self.precision = device_model.device, device_model.precision
+        self.threads, self.torch_threads = device_model.threads, device_model.torch_threads
         self.step_tokens = 192 if self.device == "cpu" else 2048
 
     def _own_context(self, settings: Settings) -> int:
@@ -71,7 +71,7 @@ class TorchBackend(Backend):
 
     def step(self, spans: Sequence[Span]) -> Output:
         try:
-            with self._placed.attention_kernels():
+            with self._device_model.attention_kernels():
                 output = self._forward(spans)
             hidden = output.hidden if any(span.wants_hidden for span in spans) else None
             return Output(output.logits.float(), None if hidden is None else hidden.float())
@@ -81,7 +81,7 @@ class TorchBackend(Backend):
             ) from None
 
     def close(self) -> None:
-        self._placed.close()
+        self._device_model.close()
 
 
 def wanted_rows(spans: Sequence[Span]) -> list[int]:

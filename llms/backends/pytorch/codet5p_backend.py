@@ -12,8 +12,8 @@ from configs.settings import Settings
 from llms.backends.base import Output, Span
 from llms.backends.pytorch import devices, loading
 from llms.backends.pytorch.attention import Batch, paged_attention
-from llms.backends.pytorch.backend import Placed, wanted_rows
-from llms.backends.pytorch.codet5p_model import CodeT5pModel, Reader
+from llms.backends.pytorch.backend import DeviceModel, wanted_rows
+from llms.backends.pytorch.codet5p_model import CodeT5pModel, EncoderMemory
 from llms.backends.pytorch.paged import PagedBackend
 
 
@@ -23,11 +23,11 @@ class CodeT5pBackend(PagedBackend):
     ) -> None:
         precision = devices.choose_precision(device, settings.precision)
         self._memories: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
-        placed = Placed(_load(config, tensor, device, precision), device, precision, settings)
+        device_model = DeviceModel(_load(config, tensor, device, precision), device, precision, settings)
         try:
-            super().__init__(placed, settings)
+            super().__init__(device_model, settings)
         except BaseException:
-            placed.close()
+            device_model.close()
             raise
 
     def _own_context(self, settings: Settings) -> int:
@@ -43,18 +43,20 @@ class CodeT5pBackend(PagedBackend):
 
         # Cross-attention is in the last block, so it matters only where logits are wanted.
         ends = itertools.accumulate(len(span.tokens) for span in spans)
-        readers = [
-            Reader(slice(end - span.wanted, end), *self._memory(span))
+        memories = [
+            EncoderMemory(slice(end - span.wanted, end), *self._memory(span))
             for span, end in zip(spans, ends, strict=True)
             if span.wanted
         ]
-        ids = self._placed.ids([token for span in spans for token in span.tokens])[0]
-        logits = self.model(ids, torch.tensor(batch.positions), attend, readers, wanted_rows(spans))
-        return Output(logits, self._placed.last_hidden)
+        ids = self._device_model.ids([token for span in spans for token in span.tokens])[0]
+        logits = self.model(ids, torch.tensor(batch.positions), attend, memories, wanted_rows(spans))
+        return Output(logits, self._device_model.last_hidden)
 
     def _memory(self, span: Span) -> tuple[torch.Tensor, torch.Tensor]:
         if span.sequence not in self._memories:
-            self._memories[span.sequence] = self.model.encode(self._placed.ids(span.encoder_ids or span.tokens)[0])
+            self._memories[span.sequence] = self.model.encode(
+                self._device_model.ids(span.encoder_ids or span.tokens)[0]
+            )
         return self._memories[span.sequence]
 
     def fork(self, parent: int, child: int) -> None:

@@ -67,7 +67,7 @@ class SelfAttention(nn.Module):
 
 
 @attrs.frozen
-class Reader:
+class EncoderMemory:
     """Some rows of a step, and the keys and values that the encoder made of their prompt."""
 
     rows: slice
@@ -87,12 +87,12 @@ class CrossAttention(nn.Module):
         values, keys = _split(self.qkv_proj(memory), 2, self.shape.heads)
         return _rotate(keys, torch.arange(len(keys)), self.shape.rotary_size), values
 
-    def forward(self, x: Tensor, positions: Tensor, readers: Sequence[Reader]) -> Tensor:
+    def forward(self, x: Tensor, positions: Tensor, memories: Sequence[EncoderMemory]) -> Tensor:
         out = torch.zeros_like(x)
-        for reader in readers:
-            queries = self.q_attn(x[reader.rows]).unflatten(1, (self.shape.heads, -1))
-            queries = _rotate(queries, positions[reader.rows], self.shape.rotary_size)
-            out[reader.rows] = self.out_proj(attend_to_all(queries, reader.keys, reader.values).flatten(1))
+        for memory in memories:
+            queries = self.q_attn(x[memory.rows]).unflatten(1, (self.shape.heads, -1))
+            queries = _rotate(queries, positions[memory.rows], self.shape.rotary_size)
+            out[memory.rows] = self.out_proj(attend_to_all(queries, memory.keys, memory.values).flatten(1))
         return out
 
 
@@ -111,10 +111,10 @@ class Block(nn.Module):
         self.ln_1, self.attn, self.mlp = nn.LayerNorm(shape.width, shape.epsilon), SelfAttention(shape), MLP(shape)
         self.crossattention = CrossAttention(shape) if crosses else None
 
-    def forward(self, x: Tensor, positions: Tensor, attend: Attend, readers: Sequence[Reader]) -> Any:
+    def forward(self, x: Tensor, positions: Tensor, attend: Attend, memories: Sequence[EncoderMemory]) -> Any:
         normed = self.ln_1(x)
         x = x + self.attn(normed, positions, attend) + self.mlp(normed)
-        return x + self.crossattention(normed, positions, readers) if self.crossattention else x
+        return x + self.crossattention(normed, positions, memories) if self.crossattention else x
 
 
 class Stack(nn.Module):
@@ -124,10 +124,10 @@ class Stack(nn.Module):
         self.h = nn.ModuleList(Block(shape, is_decoder and index == shape.layers - 1) for index in range(shape.layers))
         self.ln_f = nn.LayerNorm(shape.width, shape.epsilon)
 
-    def forward(self, ids: Tensor, positions: Tensor, attend: Attend, readers: Sequence[Reader] = ()) -> Any:
+    def forward(self, ids: Tensor, positions: Tensor, attend: Attend, memories: Sequence[EncoderMemory] = ()) -> Any:
         x = self.wte(ids)
         for block in self.h:
-            x = block(x, positions, attend, readers)
+            x = block(x, positions, attend, memories)
         return self.ln_f(x)
 
 
@@ -152,9 +152,9 @@ class CodeT5pModel(nn.Module):
         return self.decoder.transformer.h[-1].crossattention.remember(memory)
 
     def forward(
-        self, ids: Tensor, positions: Tensor, attend: Attend, readers: Sequence[Reader], wanted: list[int]
+        self, ids: Tensor, positions: Tensor, attend: Attend, memories: Sequence[EncoderMemory], wanted: list[int]
     ) -> Any:
-        return self.decoder.lm_head(self.decoder.transformer(ids, positions, attend, readers)[wanted])
+        return self.decoder.lm_head(self.decoder.transformer(ids, positions, attend, memories)[wanted])
 
     def get_input_embeddings(self) -> Any:
         return self.decoder.transformer.wte

@@ -10,7 +10,7 @@ from configs.settings import Settings
 from llms.backends.base import Backend
 from llms.backends.pytorch import devices, loading
 from llms.backends.pytorch.attention import NotPageableError
-from llms.backends.pytorch.backend import Placed
+from llms.backends.pytorch.backend import DeviceModel
 from llms.backends.pytorch.paged import PagedBackend
 from llms.backends.pytorch.stateful import StatefulBackend
 
@@ -21,11 +21,11 @@ def create_torch_backend(path: Path, config: Mapping[str, Any], device: str, set
     if getattr(model.config, "rescale_every", 0) and device == "cpu":
         # RWKV divides some weights on its first run, which must happen before they are packed.
         model(torch.zeros(1, 1, dtype=torch.long))
-    placed = Placed(model, device, precision, settings)
+    device_model = DeviceModel(model, device, precision, settings)
     try:
-        return PagedBackend(placed, settings)
+        return PagedBackend(device_model, settings)
     except NotPageableError:
-        return StatefulBackend(placed, settings)
+        return StatefulBackend(device_model, settings)
     except BaseException:
-        placed.close()
+        device_model.close()
         raise

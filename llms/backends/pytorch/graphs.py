@@ -9,7 +9,7 @@ import torch
 
 from llms.backends.base import Output, Span
 from llms.backends.pytorch.attention import PAGE_SIZE, Batch, Group, Pages
-from llms.backends.pytorch.backend import Placed, wanted_rows
+from llms.backends.pytorch.backend import DeviceModel, wanted_rows
 
 logger = logging.getLogger("tabstop")
 
@@ -52,8 +52,8 @@ class _Recording:
 class Graphs:
     """One recording for each count of tokens and of pages, rounded up to powers of two, and made on first use."""
 
-    def __init__(self, placed: Placed, pages: Pages) -> None:
-        self._placed, self._pages = placed, pages
+    def __init__(self, device_model: DeviceModel, pages: Pages) -> None:
+        self._device_model, self._pages = device_model, pages
         self._page_bytes = sum(layer.nbytes for layer in pages.layers) // pages.count
         self._recordings: dict[tuple[int, ...], _Recording] = {}
         self._memory = torch.cuda.graph_pool_handle()
@@ -79,22 +79,22 @@ class Graphs:
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph, self._memory, capture_error_mode="thread_local"):
             logits = self._forward(inputs)
-        return _Recording(graph, inputs, logits, self._placed.last_hidden[0])
+        return _Recording(graph, inputs, logits, self._device_model.last_hidden[0])
 
     def _forward(self, inputs: torch.Tensor) -> torch.Tensor:
         ids, positions, tables = inputs[:, 0], inputs[:, 1], inputs[:, 2:]
         batch = _TokenBatch(self._pages, positions, tables)
-        with self._placed.attention_kernels():
-            output = self._placed.model(ids[None], position_ids=positions[None], use_cache=False, batch=batch)
+        with self._device_model.attention_kernels():
+            output = self._device_model.model(ids[None], position_ids=positions[None], use_cache=False, batch=batch)
         logits: torch.Tensor = output.logits[0]
         return logits
 
 
-def try_graphs(placed: Placed, pages: Pages) -> Graphs | None:
+def try_graphs(device_model: DeviceModel, pages: Pages) -> Graphs | None:
     """None if the model cannot be recorded. The trial overwrites the first page."""
-    if not _can_record(placed.model):
+    if not _can_record(device_model.model):
         return None
-    graphs = Graphs(placed, pages)
+    graphs = Graphs(device_model, pages)
     try:
         graphs.replay([Span(0, [0], 0, [0])])
     except RuntimeError as error:

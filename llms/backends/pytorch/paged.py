@@ -11,7 +11,7 @@ from configs.settings import Settings
 from llms.backends.base import Output, Span
 from llms.backends.pytorch import attention, devices, graphs
 from llms.backends.pytorch.attention import PAGE_SIZE, Batch, NotPageableError, Pages
-from llms.backends.pytorch.backend import Placed, TorchBackend, wanted_rows
+from llms.backends.pytorch.backend import DeviceModel, TorchBackend, wanted_rows
 
 # The rest of a GPU's free memory is for activations.
 _GPU_CACHE_SHARE = 0.7
@@ -21,8 +21,8 @@ class PagedBackend(TorchBackend):
     page_size = PAGE_SIZE
 
     @torch.inference_mode()
-    def __init__(self, placed: Placed, settings: Settings) -> None:
-        super().__init__(placed)
+    def __init__(self, device_model: DeviceModel, settings: Settings) -> None:
+        super().__init__(device_model)
         self.cheap_tokens = 8 if self.device == "cpu" else graphs.MOST_TOKENS
         self.graphs: graphs.Graphs | None = None
         # A trial run shows each layer's heads, number type and device.
@@ -38,7 +38,7 @@ class PagedBackend(TorchBackend):
         trial, self.pages = self.pages, Pages(self.page_count)
         for index, layer in enumerate(trial.layers):
             self.pages.layer(index, layer[0])
-        self.graphs = graphs.try_graphs(placed, self.pages) if settings.cuda_graphs else None
+        self.graphs = graphs.try_graphs(device_model, self.pages) if settings.cuda_graphs else None
 
     def _try_out(self) -> None:
         """Switches the model to paged attention, if that gives what its own attention gives."""
@@ -46,7 +46,7 @@ class PagedBackend(TorchBackend):
         if not _may_be_paged(self.model, config):
             raise NotPageableError
         ids, original = [1, 2, 3, 4, 5], self.model.config._attn_implementation
-        expected = self.model(self._placed.ids(ids), use_cache=False).logits[0, -1].float()
+        expected = self.model(self._device_model.ids(ids), use_cache=False).logits[0, -1].float()
         try:
             self.model.set_attn_implementation(attention.NAME)
             self._forward([Span(0, ids[:3], 0, [0]), Span(1, ids[::-1], 0, [1])])
@@ -66,13 +66,13 @@ class PagedBackend(TorchBackend):
     def _run(self, spans: Sequence[Span], batch: Batch) -> Output:
         wanted = wanted_rows(spans)
         logits = self.model(
-            self._placed.ids([token for span in spans for token in span.tokens]),
-            position_ids=self._placed.ids(batch.positions),
+            self._device_model.ids([token for span in spans for token in span.tokens]),
+            position_ids=self._device_model.ids(batch.positions),
             logits_to_keep=torch.tensor(wanted or [0]),
             use_cache=False,
             batch=batch,
         ).logits
-        return Output(logits[0, : len(wanted)], self._placed.last_hidden[0, : len(wanted)])
+        return Output(logits[0, : len(wanted)], self._device_model.last_hidden[0, : len(wanted)])
 
     def copy_page(self, source: int, target: int) -> None:
         self.pages.copy(source, target)

@@ -10,7 +10,7 @@ import torch
 
 from configs.settings import Settings
 from llms.backends.base import Output, Span
-from llms.backends.pytorch.backend import Placed, TorchBackend
+from llms.backends.pytorch.backend import DeviceModel, TorchBackend
 
 _CACHE_NAMES = ("past_key_values", "cache", "cache_params", "state")
 _ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
@@ -26,8 +26,8 @@ class _State:
 
 
 class StatefulBackend(TorchBackend):
-    def __init__(self, placed: Placed, settings: Settings) -> None:
-        super().__init__(placed)
+    def __init__(self, device_model: DeviceModel, settings: Settings) -> None:
+        super().__init__(device_model)
         own_context = self._own_context(settings)
         self.context_length = min(own_context, settings.context_length or own_context)
         self._parameters = inspect.signature(self.model.forward).parameters
@@ -43,7 +43,7 @@ class StatefulBackend(TorchBackend):
         state = self._states.setdefault(span.sequence, _State())
         state.tokens += span.tokens
         if span.encoder_ids is not None and state.encoded is None:
-            state.encoded = self.model.get_encoder()(input_ids=self._placed.ids(span.encoder_ids))
+            state.encoded = self.model.get_encoder()(input_ids=self._device_model.ids(span.encoder_ids))
         if not self._is_recurrent:
             return self._run(state, len(state.tokens), span.wanted)
         # Some recurrent layers forget their state when given several tokens, so a prompt waits until it is whole.
@@ -55,7 +55,7 @@ class StatefulBackend(TorchBackend):
         return _joined(steps[-span.wanted :])
 
     def _run(self, state: _State, stop: int, wanted: int) -> Output:
-        ids = self._placed.ids(state.tokens[state.cached : stop])
+        ids = self._device_model.ids(state.tokens[state.cached : stop])
         inputs: dict[str, Any] = {self._cache_name: state.cache, "use_cache": True} if self._cache_name else {}
         if state.encoded is not None:
             inputs |= {"decoder_input_ids": ids, "encoder_outputs": state.encoded}
@@ -66,7 +66,7 @@ class StatefulBackend(TorchBackend):
         output = self.model(**inputs)
         state.cache = output.get(self._cache_name)
         state.cached = 0 if state.cache is None else stop
-        logits, hidden = output.logits[0], self._placed.last_hidden[0]
+        logits, hidden = output.logits[0], self._device_model.last_hidden[0]
         return Output(logits[len(logits) - wanted :], hidden[len(hidden) - wanted :])
 
     def fork(self, parent: int, child: int) -> None:

@@ -72,9 +72,9 @@ def _cached_block(layer: Record, row: int, page_index: int, key_head: int, block
 
 
 @kernel
-def _write(layer: Record, rows: int, job: int, scratch: int, element: Any) -> None:
+def _write(layer: Record, rows: int, unit: int, scratch: int, element: Any) -> None:
     rounded = pointer(scratch, element)
-    for row in range(job * ROWS_PER_WRITE, min(rows, (job + 1) * ROWS_PER_WRITE)):
+    for row in range(unit * ROWS_PER_WRITE, min(rows, (unit + 1) * ROWS_PER_WRITE)):
         page_index, slot = divmod(pointer(layer.positions, np.intp)[row], LANES)
         for head in range(layer.key_heads):
             for block in range(layer.head_blocks):
@@ -145,10 +145,10 @@ def _attend_tile(layer: Record, rows: int, key_head: int, first: int, count: int
 
 
 @kernel
-def _attend(layer: Record, rows: int, job: int, scratch: int, element: Any) -> None:
-    """A job is `TILE_ROWS` queries of one key head, cut where the sequence changes."""
+def _attend(layer: Record, rows: int, unit: int, scratch: int, element: Any) -> None:
+    """A unit is `TILE_ROWS` queries of one key head, cut where the sequence changes."""
     share, tables = layer.heads // layer.key_heads, pointer(layer.page_tables, np.intp)
-    key_head, tile = divmod(job, (rows * share + TILE_ROWS - 1) // TILE_ROWS)
+    key_head, tile = divmod(unit, (rows * share + TILE_ROWS - 1) // TILE_ROWS)
     first, stop = tile * TILE_ROWS, min(rows * share, (tile + 1) * TILE_ROWS)
     for query in range(first + 1, stop + 1):
         if query == stop or tables[query // share] != tables[first // share]:
@@ -157,20 +157,20 @@ def _attend(layer: Record, rows: int, job: int, scratch: int, element: Any) -> N
 
 
 @stage_kernel
-def write_float32(arguments: int, rows: int, job: int, scratch: int) -> None:
-    _write(record(arguments, ATTENTION), rows, job, scratch, np.float32)
+def write_float32(arguments: int, rows: int, unit: int, scratch: int) -> None:
+    _write(record(arguments, ATTENTION), rows, unit, scratch, np.float32)
 
 
 @stage_kernel
-def write_float16(arguments: int, rows: int, job: int, scratch: int) -> None:
-    _write(record(arguments, ATTENTION), rows, job, scratch, np.uint16)
+def write_float16(arguments: int, rows: int, unit: int, scratch: int) -> None:
+    _write(record(arguments, ATTENTION), rows, unit, scratch, np.uint16)
 
 
 @stage_kernel
-def attend_float32(arguments: int, rows: int, job: int, scratch: int) -> None:
-    _attend(record(arguments, ATTENTION), rows, job, scratch, np.float32)
+def attend_float32(arguments: int, rows: int, unit: int, scratch: int) -> None:
+    _attend(record(arguments, ATTENTION), rows, unit, scratch, np.float32)
 
 
 @stage_kernel
-def attend_float16(arguments: int, rows: int, job: int, scratch: int) -> None:
-    _attend(record(arguments, ATTENTION), rows, job, scratch, np.uint16)
+def attend_float16(arguments: int, rows: int, unit: int, scratch: int) -> None:
+    _attend(record(arguments, ATTENTION), rows, unit, scratch, np.uint16)

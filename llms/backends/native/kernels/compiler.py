@@ -29,7 +29,7 @@ def entry_point(function: Callable[..., Any]) -> Any:
 
 
 def stage_kernel(function: Callable[[int, int, int, int], None]) -> Callable[[], int]:
-    """One job of a stage: `function(arguments, rows, job, scratch)`.
+    """One unit of a stage: `function(arguments, rows, unit, scratch)`.
 
     The result gives the machine code's address. It compiles on first use, so a start pays only for its precision.
     """

@@ -20,7 +20,7 @@ LINEAR = np.dtype(
         ("target", np.intp),
         ("depth", np.intp),
         ("blocks", np.intp),  # of the target
-        ("strips", np.intp),  # the jobs that share those blocks
+        ("strips", np.intp),  # the units that share those blocks
         ("parts", np.intp),  # panels for each block: 2 where a gate's panel comes before the one it multiplies
         ("activation", np.intp),
         ("adds_to_target", np.intp),
@@ -28,9 +28,9 @@ LINEAR = np.dtype(
     ]
 )
 
-# A job's rows stay in the second-level cache while its panels pass by.
-ROWS_PER_JOB = 96
-_SUMS_BYTES = 2 * ROWS_PER_JOB * LANES * 4
+# A unit's rows stay in the second-level cache while its panels pass by.
+ROWS_PER_UNIT = 96
+_SUMS_BYTES = 2 * ROWS_PER_UNIT * LANES * 4
 
 
 def scratch_bytes(depth: int) -> int:
@@ -38,11 +38,11 @@ def scratch_bytes(depth: int) -> int:
 
 
 @kernel
-def _share(layer: Record, rows: int, job: int) -> tuple[int, int, int, int]:
-    """A job's first row, its row count, and its range of blocks."""
-    strip, first = job % layer.strips, job // layer.strips * ROWS_PER_JOB
+def _share(layer: Record, rows: int, unit: int) -> tuple[int, int, int, int]:
+    """A unit's first row, its row count, and its range of blocks."""
+    strip, first = unit % layer.strips, unit // layer.strips * ROWS_PER_UNIT
     start, stop = layer.blocks * strip // layer.strips, layer.blocks * (strip + 1) // layer.strips
-    return first, min(ROWS_PER_JOB, rows - first), start, stop
+    return first, min(ROWS_PER_UNIT, rows - first), start, stop
 
 
 @kernel
@@ -53,14 +53,14 @@ def _finish(layer: Record, rows: int, first: int, count: int, block: int, sums: 
         scale = pointer(layer.row_scales, np.float32)[first + row] if layer.row_scales else np.float32(1)
         value = activate(fma(load(sums + row * LANES), scale, load(bias)), layer.activation)
         if layer.parts == 2:
-            value *= fma(load(sums + (ROWS_PER_JOB + row) * LANES), scale, load(bias + LANES))
+            value *= fma(load(sums + (ROWS_PER_UNIT + row) * LANES), scale, load(bias + LANES))
         target = pointer(layer.target, np.float32) + block * stride + (first + row) * row_stride
         store(target, load(target) + value if layer.adds_to_target else value)
 
 
 @kernel
-def _float_linear(layer: Record, rows: int, job: int, scratch: int, element: Any) -> None:
-    first, count, start, stop = _share(layer, rows, job)
+def _float_linear(layer: Record, rows: int, unit: int, scratch: int, element: Any) -> None:
+    first, count, start, stop = _share(layer, rows, unit)
     sums, addresses = pointer(scratch, np.float32), pointer(scratch + _SUMS_BYTES, np.intp)
     source, input_blocks = pointer(layer.source, np.float32) + first * LANES, layer.depth // LANES
     block_bytes = LANES * LANES * item_size(pointer(layer.weights, element))
@@ -70,31 +70,31 @@ def _float_linear(layer: Record, rows: int, job: int, scratch: int, element: Any
             for index in range(input_blocks + BLOCKS_AHEAD):
                 addresses[index] = panel + index * block_bytes
             for row in range(0, count, TILE_ROWS):
-                x, out = source + row * LANES, sums + (part * ROWS_PER_JOB + row) * LANES
+                x, out = source + row * LANES, sums + (part * ROWS_PER_UNIT + row) * LANES
                 float_tile(min(TILE_ROWS, count - row), (x, block_stride(rows), addresses, element, layer.depth, out))
         _finish(layer, rows, first, count, block, sums)
 
 
 @stage_kernel
-def linear_float32(arguments: int, rows: int, job: int, scratch: int) -> None:
-    _float_linear(record(arguments, LINEAR), rows, job, scratch, np.float32)
+def linear_float32(arguments: int, rows: int, unit: int, scratch: int) -> None:
+    _float_linear(record(arguments, LINEAR), rows, unit, scratch, np.float32)
 
 
 @stage_kernel
-def linear_float16(arguments: int, rows: int, job: int, scratch: int) -> None:
-    _float_linear(record(arguments, LINEAR), rows, job, scratch, np.uint16)
+def linear_float16(arguments: int, rows: int, unit: int, scratch: int) -> None:
+    _float_linear(record(arguments, LINEAR), rows, unit, scratch, np.uint16)
 
 
 @stage_kernel
-def linear_int8(arguments: int, rows: int, job: int, scratch: int) -> None:
+def linear_int8(arguments: int, rows: int, unit: int, scratch: int) -> None:
     layer = record(arguments, LINEAR)
-    first, count, start, stop = _share(layer, rows, job)
+    first, count, start, stop = _share(layer, rows, unit)
     sums, groups, pairs = pointer(scratch, np.float32), layer.depth // GROUP, GROUP // 2
     source, stride = pointer(layer.source, np.int32) + first * pairs, block_stride(rows) // LANES * pairs
     for block in range(start, stop):
         for part in range(layer.parts):
             panel = layer.weights + (block * layer.parts + part) * groups * GROUP_BYTES
             for row in range(0, count, TILE_ROWS):
-                out = sums + (part * ROWS_PER_JOB + row) * LANES
+                out = sums + (part * ROWS_PER_UNIT + row) * LANES
                 int8_tile(min(TILE_ROWS, count - row), (source + row * pairs, stride, panel, groups, out))
         _finish(layer, rows, first, count, block, sums)

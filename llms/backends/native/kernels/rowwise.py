@@ -21,7 +21,7 @@ from llms.backends.native.kernels.vector import (
     where_less,
 )
 
-ROWS_PER_JOB = 16
+ROWS_PER_UNIT = 16
 
 NORM = np.dtype(
     [
@@ -40,10 +40,10 @@ QUANTISE = np.dtype([("source", np.intp), ("target", np.intp), ("row_scales", np
 
 
 @stage_kernel
-def normalise(arguments: int, rows: int, job: int, scratch: int) -> None:
+def normalise(arguments: int, rows: int, unit: int, scratch: int) -> None:
     norm, stride = record(arguments, NORM), block_stride(rows)
     gain, bias = pointer(norm.gain, np.float32), pointer(norm.bias, np.float32)
-    for row in range(job * ROWS_PER_JOB, min(rows, (job + 1) * ROWS_PER_JOB)):
+    for row in range(unit * ROWS_PER_UNIT, min(rows, (unit + 1) * ROWS_PER_UNIT)):
         source, target = pointer(norm.source, np.float32) + row * LANES, pointer(norm.target, np.float32) + row * LANES
         total = squares = splat(0)
         if norm.centred:
@@ -60,10 +60,10 @@ def normalise(arguments: int, rows: int, job: int, scratch: int) -> None:
 
 
 @stage_kernel
-def quantise(arguments: int, rows: int, job: int, scratch: int) -> None:
+def quantise(arguments: int, rows: int, unit: int, scratch: int) -> None:
     """Rounds each row to int16. That loses far less than int8 weights do, and multiplies twice as fast as floats."""
     stage, stride = record(arguments, QUANTISE), block_stride(rows)
-    for row in range(job * ROWS_PER_JOB, min(rows, (job + 1) * ROWS_PER_JOB)):
+    for row in range(unit * ROWS_PER_UNIT, min(rows, (unit + 1) * ROWS_PER_UNIT)):
         source, target = pointer(stage.source, np.float32) + row * LANES, pointer(stage.target, np.int16) + row * GROUP
         largest, not_finite = splat(1e-30), splat(0)
         for block in range(stage.blocks):

@@ -1,7 +1,7 @@
 """Runs a list of stages on several threads.
 
-Threads claim a stage's jobs from one counter, and whoever finishes its last job offers the next stage. Nobody
-waits for a thread that holds no job, so a core taken by another program costs only that core's share.
+A stage is split into units of work. Threads claim them from one counter, and whoever finishes the last offers the next
+stage. Nobody waits for a thread that holds no unit, so a core taken by another program costs only that core's share.
 """
 
 import numpy as np
@@ -20,17 +20,17 @@ from llms.backends.native.kernels.machine import (
     yield_core,
 )
 
-# A stage has `strips * ceil(rows * items_per_row / items_per_job)` jobs. A kernel of 0 ends the list.
-STAGE = np.dtype([(name, np.intp) for name in ("kernel", "arguments", "strips", "items_per_row", "items_per_job")])
+# A stage has `strips * ceil(rows * items_per_row / items_per_unit)` units. A kernel of 0 ends the list.
+STAGE = np.dtype([(name, np.intp) for name in ("kernel", "arguments", "strips", "items_per_row", "items_per_unit")])
 _STAGE_BYTES = STAGE.itemsize
 
-# The cells of the board that threads share. The first three count jobs and never go back,
-# so a thread that was away for a while cannot claim a job of a stage that is over.
+# The cells of the board that threads share. The first three count units and never go back,
+# so a thread that was away for a while cannot claim a unit of a stage that is over.
 BOARD_CELLS = 8
-_OFFERED, _CLAIMED, _FINISHED, _FIRST_JOB, _STAGE, _ROWS, _RUNNING = range(7)
+_OFFERED, _CLAIMED, _FINISHED, _FIRST_UNIT, _STAGE, _ROWS, _RUNNING = range(7)
 
 _SPINS_PER_YIELD = 256
-_JOBS_PER_YIELD = 32
+_UNITS_PER_YIELD = 32
 # A few milliseconds: longer than the engine needs between two steps.
 _SPINS_BEFORE_SLEEP = 100_000
 
@@ -41,19 +41,19 @@ def _offer(board: Pointer, address: int) -> None:
     if not stage.kernel:
         atomic_store(board + _RUNNING, 0)
         return
-    jobs = stage.strips * ((board[_ROWS] * stage.items_per_row + stage.items_per_job - 1) // stage.items_per_job)
-    board[_STAGE], board[_FIRST_JOB] = address, board[_OFFERED]
-    atomic_store(board + _OFFERED, board[_OFFERED] + jobs)
+    units = stage.strips * ((board[_ROWS] * stage.items_per_row + stage.items_per_unit - 1) // stage.items_per_unit)
+    board[_STAGE], board[_FIRST_UNIT] = address, board[_OFFERED]
+    atomic_store(board + _OFFERED, board[_OFFERED] + units)
 
 
 @kernel
-def _do_a_job(board: Pointer, scratch: int) -> bool:
+def _do_a_unit(board: Pointer, scratch: int) -> bool:
     ticket, offered = atomic_load(board + _CLAIMED), atomic_load(board + _OFFERED)
     if ticket >= offered or not compare_and_swap(board + _CLAIMED, ticket, ticket + 1):
         return False
     address = board[_STAGE]
     stage = record(address, STAGE)
-    call(stage.kernel, stage.arguments, board[_ROWS], ticket - board[_FIRST_JOB], scratch)
+    call(stage.kernel, stage.arguments, board[_ROWS], ticket - board[_FIRST_UNIT], scratch)
     if atomic_increment(board + _FINISHED) == offered:
         _offer(board, address + _STAGE_BYTES)
     return True
@@ -69,25 +69,25 @@ def _wait(spins: int) -> int:
 
 @entry_point
 def run_stages(board_address: int, stages: int, rows: int, scratch: int) -> None:
-    """Returns when every stage is done. The caller takes jobs too, so it needs no helper."""
+    """Returns when every stage is done. The caller takes units too, so it needs no helper."""
     board = pointer(board_address, np.int64)
     board[_ROWS], board[_RUNNING] = rows, 1
     _offer(board, stages)
     spins = 0
     while atomic_load(board + _RUNNING):
-        spins = 0 if _do_a_job(board, scratch) else _wait(spins)
+        spins = 0 if _do_a_unit(board, scratch) else _wait(spins)
 
 
 @entry_point
 def help_out(board_address: int, scratch: int) -> None:
-    """Takes jobs, and returns when there have been none for a while."""
+    """Takes units, and returns when there have been none for a while."""
     board = pointer(board_address, np.int64)
-    spins = jobs = 0
+    spins = units = 0
     while spins < _SPINS_BEFORE_SLEEP or atomic_load(board + _RUNNING):
-        if not _do_a_job(board, scratch):
+        if not _do_a_unit(board, scratch):
             spins = _wait(spins)
             continue
-        spins, jobs = 0, jobs + 1
-        if jobs % _JOBS_PER_YIELD == 0:
-            # If another program wants this core, it should get it now, and not in the middle of a job.
+        spins, units = 0, units + 1
+        if units % _UNITS_PER_YIELD == 0:
+            # If another program wants this core, it should get it now, and not in the middle of a unit.
             yield_core()

@@ -7,7 +7,7 @@ import torch
 
 from llms.engine import drafting
 from llms.engine.drafting import Drafter
-from llms.engine.job import Job, require_finite
+from llms.engine.jobs.base import Job, require_finite
 from llms.engine.reply import Reply
 from llms.engine.sampler import Sampler, uniform
 from llms.engine.scheduler import Sequence, Work
@@ -42,7 +42,7 @@ class SamplingJob(Job):
     def _advance(self, work: Work, logits: torch.Tensor, hidden: torch.Tensor | None) -> None:
         sequences = [work.sequence]
         if not self._choices:
-            # The prompt is read once, and its last row serves every choice.
+            # The prompt is prefilled once, and its last row serves every choice.
             self._open_choices()
             sequences += [self._fork(work.sequence) for _ in self._choices[1:]]
             self._live = dict(zip(sequences, self._choices, strict=True))
@@ -103,7 +103,7 @@ class SamplingJob(Job):
             choice.drafter.observe(token)
         before = reply.length
         reply.add(self._describe(token, row))
-        self._written += reply.length - before
+        self._completion_tokens += reply.length - before
         if self._meets_criteria(sequence.tokens, scores):
             reply.finish("stop")
         if len(sequence.tokens) >= self.task.longest:

@@ -1,4 +1,4 @@
-"""Decoding that weighs several continuations against each other: beam search and contrastive search."""
+"""Beam search."""
 
 import math
 
@@ -6,7 +6,7 @@ import attrs
 import torch
 
 from llms.engine import rows
-from llms.engine.job import Job
+from llms.engine.jobs.base import Job
 from llms.engine.reply import Reply
 from llms.engine.sampler import require_a_token
 from llms.engine.scheduler import Sequence, Work
@@ -76,7 +76,7 @@ class BeamJob(Job):
 
     def _continuations(self) -> list[_Continuation]:
         # Enough that a full set of beams is left even if every end token is among them.
-        count = max(2, 1 + len(self.task.end_ids)) * self.task.options.num_beams
+        count = max(2, 1 + len(self.task.stop_ids)) * self.task.options.num_beams
         found = []
         for sequence, beam in self._beams.items():
             row = self._rows[sequence]
@@ -89,7 +89,7 @@ class BeamJob(Job):
 
     def _stops(self, beam: _Beam, row: torch.Tensor) -> bool:
         return (
-            beam.tokens[-1].id in self.task.end_ids
+            beam.tokens[-1].id in self.task.stop_ids
             or self._meets_criteria([*self.task.prompt, *(token.id for token in beam.tokens)], row)
             or (
                 bool(self.task.filters())
@@ -120,82 +120,6 @@ class BeamJob(Job):
     def _report(self) -> None:
         # Bans or a time limit can leave fewer beams than were asked for. The last one then stands in.
         best = [self._finished[min(index, len(self._finished) - 1)] for index in range(self.task.options.n)]
-        self._written = sum(len(beam.tokens) for beam in best)
+        self._completion_tokens = sum(len(beam.tokens) for beam in best)
         for index, beam in enumerate(best):
             self._send(index, self._write(beam, self._new_reply()), "length" if self.is_overdue else "stop")
-
-
-@attrs.define
-class _Candidate:
-    token: Token
-    probability: float
-    row: torch.Tensor | None = None
-    direction: torch.Tensor | None = None
-
-
-class ContrastiveJob(Job):
-    """Of the likeliest tokens, picks one whose hidden state is unlike those before it (Su and others, 2022)."""
-
-    wants_hidden = True
-
-    def start(self) -> None:
-        super().start()
-        self._context: list[torch.Tensor] = []
-        self._candidates: dict[Sequence, _Candidate] = {}
-        self._reply: Reply | None = None
-
-    def finish_early(self) -> None:
-        self._send(0, self._reply or self._new_reply(), "length")
-
-    def _read_prompt(self, positions: range, logits: torch.Tensor, hidden: torch.Tensor | None) -> None:
-        super()._read_prompt(positions, logits, hidden)
-        self._context.append(_directions(hidden)[: len(positions)])
-
-    def _advance(self, work: Work, logits: torch.Tensor, hidden: torch.Tensor | None) -> None:
-        if self._reply is None:
-            self._reply = self._new_reply()
-            self._context.append(_directions(hidden))
-            self._propose(work.sequence, logits[0])
-            return
-        candidate = self._candidates[work.sequence]
-        candidate.row, candidate.direction = logits[0].clone(), _directions(hidden)
-        if all(each.row is not None for each in self._candidates.values()):
-            self._decide(self._reply)
-
-    def _propose(self, parent: Sequence, row: torch.Tensor) -> None:
-        scores = self._adjust(row, parent.tokens)
-        ids, best = rows.best(scores, self.task.options.top_k)
-        require_a_token(best[0])
-        normaliser, self._candidates = rows.log_sum_exp(scores), {}
-        for token, score in zip(ids.tolist(), best.tolist(), strict=True):
-            if score > -math.inf:
-                child = self._fork(parent)
-                child.tokens.append(token)
-                self._candidates[child] = _Candidate(self._describe(token, row), math.exp(score - normaliser))
-        self._retire(parent)
-
-    def _decide(self, reply: Reply) -> None:
-        alpha, context = self.task.options.penalty_alpha, torch.cat(self._context)
-
-        def merit(sequence: Sequence) -> float:
-            candidate = self._candidates[sequence]
-            assert candidate.direction is not None
-            return (1 - alpha) * candidate.probability - alpha * float((context @ candidate.direction[0]).max())
-
-        winner = max(self._candidates, key=merit)
-        chosen = self._candidates.pop(winner)
-        assert chosen.row is not None
-        assert chosen.direction is not None
-        for loser in self._candidates:
-            self._retire(loser)
-        self._context = [context, chosen.direction]
-        self._written += 1
-        reply.add(chosen.token)
-        self._send(0, reply, "stop" if self._meets_criteria(winner.tokens, chosen.row) else None)
-        if not self.done:
-            self._propose(winner, chosen.row)
-
-
-def _directions(hidden: torch.Tensor | None) -> torch.Tensor:
-    assert hidden is not None
-    return torch.nn.functional.normalize(hidden, dim=1)

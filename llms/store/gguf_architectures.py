@@ -16,7 +16,7 @@ Metadata = Mapping[str, Any]
 
 
 @attrs.frozen
-class Layout:
+class Conversion:
     config: dict[str, Any]
     names: Mapping[str, str]
     """From GGUF's name to transformers', with `{}` for the layer."""
@@ -57,7 +57,7 @@ _GPT_NAMES = {
 )
 
 
-def layout_for(metadata: Metadata, tensors: Mapping[str, Any]) -> Layout:
+def conversion_for(metadata: Metadata, tensors: Mapping[str, Any]) -> Conversion:
     architecture = metadata["general.architecture"]
     if architecture not in _LAYOUTS or metadata.get("expert_count"):
         kind = "mixtures of experts" if architecture in _LAYOUTS else repr(architecture)
@@ -90,12 +90,12 @@ def _rotary_config(metadata: Metadata, tensors: Mapping[str, Any]) -> dict[str, 
     }
 
 
-def _qwen(metadata: Metadata, tensors: Mapping[str, Any]) -> Layout:
+def _qwen(metadata: Metadata, tensors: Mapping[str, Any]) -> Conversion:
     epsilon = {"rms_norm_eps": metadata["attention.layer_norm_rms_epsilon"]}
-    return Layout(_rotary_config(metadata, tensors) | epsilon, _LLAMA_NAMES)
+    return Conversion(_rotary_config(metadata, tensors) | epsilon, _LLAMA_NAMES)
 
 
-def _llama(metadata: Metadata, tensors: Mapping[str, Any]) -> Layout:
+def _llama(metadata: Metadata, tensors: Mapping[str, Any]) -> Conversion:
     biases = {"attention_bias": "blk.0.attn_q.bias" in tensors, "mlp_bias": "blk.0.ffn_up.bias" in tensors}
     config = _qwen(metadata, tensors).config | biases
 
@@ -106,14 +106,14 @@ def _llama(metadata: Metadata, tensors: Mapping[str, Any]) -> Layout:
         pairs = tensor.reshape(-1, config["head_dim"] // 2, 2, *tensor.shape[1:])
         return pairs.transpose(1, 2).reshape(tensor.shape)
 
-    return Layout(config, _LLAMA_NAMES, rearrange)
+    return Conversion(config, _LLAMA_NAMES, rearrange)
 
 
-def _starcoder2(metadata: Metadata, tensors: Mapping[str, Any]) -> Layout:
+def _starcoder2(metadata: Metadata, tensors: Mapping[str, Any]) -> Conversion:
     # The file does not record the window. Every published size has this one.
     own = {"norm_epsilon": metadata["attention.layer_norm_epsilon"], "sliding_window": 4096}
     names = _LLAMA_NAMES | _in_layers("model.layers", ffn_up="mlp.c_fc", ffn_down="mlp.c_proj")
-    return Layout(_rotary_config(metadata, tensors) | own, names)
+    return Conversion(_rotary_config(metadata, tensors) | own, names)
 
 
 def _gpt_config(metadata: Metadata, model_type: str) -> dict[str, Any]:
@@ -128,15 +128,15 @@ def _gpt_config(metadata: Metadata, model_type: str) -> dict[str, Any]:
     }
 
 
-def _gpt2(metadata: Metadata, _: Mapping[str, Any]) -> Layout:
+def _gpt2(metadata: Metadata, _: Mapping[str, Any]) -> Conversion:
     def rearrange(kind: str, tensor: Tensor) -> Tensor:
         return tensor.T if tensor.ndim == 2 and kind.startswith(("attn_", "ffn_")) else tensor
 
-    return Layout(_gpt_config(metadata, "gpt2"), _GPT_NAMES, rearrange)
+    return Conversion(_gpt_config(metadata, "gpt2"), _GPT_NAMES, rearrange)
 
 
-def _starcoder(metadata: Metadata, _: Mapping[str, Any]) -> Layout:
-    return Layout(_gpt_config(metadata, "gpt_bigcode") | {"multi_query": True}, _GPT_NAMES)
+def _starcoder(metadata: Metadata, _: Mapping[str, Any]) -> Conversion:
+    return Conversion(_gpt_config(metadata, "gpt_bigcode") | {"multi_query": True}, _GPT_NAMES)
 
 
 _LAYOUTS = {

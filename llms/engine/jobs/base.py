@@ -1,4 +1,4 @@
-"""A task while it runs. This is what every way of decoding shares: the prompt, logprobs, usage and events."""
+"""What every way of decoding shares: the prompt, logprobs, usage and events."""
 
 import abc
 import time
@@ -29,7 +29,7 @@ class Job(abc.ABC):
         self._sequences: list[Sequence] = []
         self._echoed: list[Token] = []
         self._unfinished = task.options.n
-        self._prompt_computed = self._prompt_run = self._written = 0
+        self._prefill_reached = self._prefilled = self._completion_tokens = 0
         self._arrived = time.monotonic()
         self._first_token: float | None = None
         self._ended: float | None = None
@@ -47,8 +47,8 @@ class Job(abc.ABC):
         now = self._ended or time.monotonic()
         return Usage(
             prompt_tokens=len(self.task.encoder_ids or self.task.prompt),
-            cached_tokens=max(0, self._prompt_computed - self._prompt_run),
-            completion_tokens=self._written,
+            cached_tokens=max(0, self._prefill_reached - self._prefilled),
+            completion_tokens=self._completion_tokens,
             seed=self.task.seed,
             wait=(self._first_token or now) - self._arrived,
             duration=now - self._arrived,
@@ -74,31 +74,34 @@ class Job(abc.ABC):
         logits_from = 0 if self.wants_hidden else last
         self._sequences.append(self._scheduler.add(self.number, list(task.prompt), logits_from, task.salt, task.urgent))
 
-    def read(self, work: Work, logits: torch.Tensor, hidden: torch.Tensor | None) -> None:
-        """Takes in one sequence's share of a step: a row for each position that wanted one."""
-        sequence, prompt = work.sequence, self.task.prompt
+    def accept(self, work: Work, logits: torch.Tensor, hidden: torch.Tensor | None) -> None:
+        """Takes one sequence's rows of a step: first any inside the prompt, then its last token's, then its draft's."""
+        sequence = work.sequence
         self._scheduler.record(sequence, work.stop)
         if self._first_token is None:
-            self._prompt_computed, self._prompt_run = work.stop, self._prompt_run + work.stop - work.start
-        for row in range(logits.shape[0] - len(work.draft)):
+            self._prefill_reached = work.stop
+            self._prefilled += work.stop - work.start
+        # A draft's rows are checked only if the draft turns out right.
+        for row in range(len(logits) - len(work.draft)):
             require_finite(logits[row])
 
-        inside = range(sequence.logits_from, min(work.stop, len(prompt) - 1))
+        inside_prompt = range(sequence.logits_from, min(work.stop, len(self.task.prompt) - 1))
         sequence.logits_from = max(sequence.logits_from, work.stop)
-        if inside:
-            self._read_prompt(inside, logits, hidden)
-        if work.stop == len(sequence.tokens):
+        if inside_prompt:
+            self._accept_prompt_rows(inside_prompt, logits, hidden)
+            logits = logits[len(inside_prompt) :]
+            hidden = None if hidden is None else hidden[len(inside_prompt) :]
+
+        if not sequence.remaining:
             self._first_token = self._first_token or time.monotonic()
-            self._advance(
-                work, logits[len(inside) :] if inside else logits, None if hidden is None else hidden[len(inside) :]
-            )
+            self._advance(work, logits, hidden)
 
     def close(self) -> None:
         self.done, self._ended = True, self._ended or time.monotonic()
         while self._sequences:
             self._scheduler.retire(self._sequences.pop())
 
-    def _read_prompt(self, positions: range, logits: torch.Tensor, hidden: torch.Tensor | None) -> None:
+    def _accept_prompt_rows(self, positions: range, logits: torch.Tensor, hidden: torch.Tensor | None) -> None:
         for row, position in enumerate(positions):
             if self.task.echo_from is not None and position + 1 == self.task.echo_from + len(self._echoed):
                 self._echoed.append(self._describe(self.task.prompt[position + 1], logits[row]))

@@ -72,4 +72,4 @@ def _entropy(p: Probabilities) -> float:
 
 
 # Named as their options are, in the order in which they apply.
-TRUNCATIONS: tuple[Callable[..., Mask], ...] = (top_k, top_p, min_p, typical_p, epsilon_cutoff, eta_cutoff, tfs, top_a)
+CUTOFFS: tuple[Callable[..., Mask], ...] = (top_k, top_p, min_p, typical_p, epsilon_cutoff, eta_cutoff, tfs, top_a)
