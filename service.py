@@ -8,9 +8,9 @@ from _bentoml_sdk import Service
 from starlette.types import ASGIApp
 
 from llms.api.app import create_app, in_front_of
-from llms.api.host import Host
-from llms.api.packaging import IMAGE_VARIABLES, BuildArguments
-from llms.api.preflight import prepare_to_serve
+from llms.serving.host import Host
+from llms.serving.packaging import IMAGE_VARIABLES, BuildArguments
+from llms.serving.supervisor import prepare_to_serve
 
 arguments = BuildArguments(**vars(bentoml.use_arguments()))
 for name, value in (arguments.variables | ({"TABSTOP_MODEL": arguments.model} if arguments.model else {})).items():

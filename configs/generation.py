@@ -1,5 +1,6 @@
 """The options of one request. Each is a keyword, a field on every route, and a `TABSTOP_*` variable."""
 
+import secrets
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, Literal, Self
 
@@ -144,6 +145,10 @@ class GenerationOptions:
     @property
     def greedy(self) -> bool:
         return self.do_sample is False or self.temperature < _COLDEST
+
+    def draw_seed(self) -> int:
+        """Its own, or a new one."""
+        return secrets.randbits(31) if self.seed is None or self.seed == -1 else self.seed
 
     def changes_from(self, other: "GenerationOptions") -> dict[str, Any]:
         mine = attrs.asdict(self, recurse=False)

@@ -1,6 +1,6 @@
 """The one request type. Every route and every Python call makes one."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import attrs
@@ -55,3 +55,5 @@ class Request:
     """Where in the prompt the middle starts."""
     logits_processors: tuple[LogitsProcessor, ...] = ()
     stopping_criteria: tuple[StoppingCriterion, ...] = ()
+    messages: tuple[Mapping[str, str], ...] = ()
+    """A conversation, each part with a `role` and its `content`. The model's chat template makes the prompt of it."""

@@ -1,8 +1,14 @@
 """tabstop's models. Names are imported on first use, so that the command line starts quickly."""
 
+import importlib
+import sys
 from typing import Any
 
+from llms.aliases import MovedModules
+
 __version__ = "0.1.0"
+
+sys.meta_path.append(MovedModules())
 
 _MACHINERY = {
     "LLM": "llms.base",
@@ -14,8 +20,6 @@ _MACHINERY = {
 
 
 def __getattr__(name: str) -> Any:
-    import importlib
-
     if name in _MACHINERY:
         return getattr(importlib.import_module(_MACHINERY[name]), name)
     if name[:1].isupper():

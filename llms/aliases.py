@@ -12,7 +12,10 @@ from typing import Any, TypeVar
 Class = TypeVar("Class", bound=type)
 
 # From a released import path to the module that has its names now.
-MOVED: dict[str, str] = {}
+MOVED = {
+    "llms.editor.layout": "llms.prompts.layout",
+    "llms.engine.planning": "llms.prompts.prompt",
+}
 
 
 class MovedModules:

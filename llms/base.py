@@ -5,7 +5,8 @@ from __future__ import annotations
 import hashlib
 import logging
 import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
@@ -20,17 +21,16 @@ from configs.request import LogitsProcessor, Request, StoppingCriterion
 from configs.settings import DEFAULT_MODEL, FALLBACK_MODEL, Settings
 from llms.backends.base import Backend
 from llms.backends.decoder import Decoder, NotNativeError
-from llms.editor.layout import EncoderLayout, Layout
-from llms.editor.prompting import Prompter
-from llms.editor.reading import Reader
-from llms.engine.planning import Planner
 from llms.engine.stream import Stream
-from llms.engine.task import join_events
+from llms.engine.task import Occupancy, join_events
+from llms.overrides import OwnGenerate
+from llms.prompts import chat
+from llms.prompts.layout import EncoderLayout, Layout
+from llms.prompts.preparer import Preparer
 from llms.store import bento, families
 from llms.store.checkpoint import Checkpoint, Description
 from llms.store.importing import Origin, is_local_model
-from llms.text import chat
-from llms.text.filters import BlankLines, StopStrings, TextFilter
+from llms.text.filters import TextFilter
 from llms.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -42,15 +42,14 @@ logger = logging.getLogger("tabstop")
 
 
 @attrs.frozen
-class Loaded:
+class _Parts:
     """Everything that `LLM.load` makes."""
 
     stored: bentoml.Model
-    engine: Engine
     layout: Layout
-    planner: Planner
-    reader: Reader
-    prompter: Prompter
+    stop_ids: frozenset[int]
+    preparer: Preparer
+    engine: Engine
 
 
 class LLM:
@@ -67,7 +66,7 @@ class LLM:
         self.settings = Settings.from_environment(model=model and str(model), **settings)
         name = self.settings.model or next(iter(self.config.models.values()), DEFAULT_MODEL)
         self.model_id = name if is_local_model(name) else families.hub_id(name) or name
-        self._loaded: Loaded | None = None
+        self._parts: _Parts | None = None
         self._loading = threading.Lock()
 
     # Choosing and storing a model
@@ -125,14 +124,14 @@ class LLM:
 
     def load(self) -> Self:
         with self._loading:
-            self._loaded = self._loaded or self._load()
+            self._parts = self._parts or self._load()
         return self
 
     def close(self) -> None:
         with self._loading:
-            loaded, self._loaded = self._loaded, None
-        if loaded:
-            loaded.engine.close()
+            parts, self._parts = self._parts, None
+        if parts:
+            parts.engine.close()
 
     def __enter__(self) -> Self:
         return self.load()
@@ -140,40 +139,17 @@ class LLM:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def when_engine_dies(self, callback: Callable[[BaseException], None]) -> None:
+        """Calls back if a fault outside any one request stops generation."""
+        self._loaded.engine.on_death = callback
+
     @property
-    def loaded(self) -> Loaded:
-        while self._loaded is None:
+    def _loaded(self) -> _Parts:
+        while (parts := self._parts) is None:
             self.load()
-        return self._loaded
+        return parts
 
-    @property
-    def tokenizer(self) -> Tokenizer:
-        return self.loaded.layout.tokenizer
-
-    @property
-    def backend(self) -> Backend:
-        return self.loaded.engine.backend
-
-    @property
-    def name(self) -> str:
-        """The hub id, or for a folder its last part: a client need not learn the server's paths."""
-        stored = self.loaded.stored
-        source = stored.info.labels.get("source", stored.tag.name)
-        return Path(source).name if Path(source).is_absolute() else source
-
-    @property
-    def fingerprint(self) -> str:
-        """Changes when the same request may get another reply."""
-        parts = (
-            llms.__version__,
-            self.loaded.stored.tag,
-            self.backend.name,
-            self.backend.device,
-            self.backend.precision,
-        )
-        return "fp_" + hashlib.sha256(" ".join(map(str, parts)).encode()).hexdigest()[:12]
-
-    def _load(self) -> Loaded:
+    def _load(self) -> _Parts:
         from llms.engine.loop import Engine
 
         stored = bento.check(self.import_model())
@@ -188,24 +164,68 @@ class LLM:
         except (TypeError, ValueError, ZeroDivisionError) as error:
             raise ModelError(f"The model is damaged: a value in its config makes no sense ({error}).") from error
         logger.info("%s runs on the %s backend, at %s.", stored.tag, backend.name, backend.precision)
-        planner = Planner(
-            tokenizer=tokenizer,
-            stop_ids=stop_ids,
+        preparer = Preparer(
+            layout,
+            stop_ids,
+            families=[self.config, *(family.config for family in families.all_families())],
+            settings=self.settings,
             context_length=backend.context_length,
-            max_time=self.settings.max_time,
-            speculation=self.settings.speculation,
+            editor_context=self.settings.editor_context or (1536 if backend.device == "cpu" else 8192),
         )
-        reader = Reader([self.config, *(family.config for family in families.all_families())])
-        budget = self.settings.editor_context or (1536 if backend.device == "cpu" else 8192)
-        engine = Engine(backend, tokenizer)
-        engine.warm_up(layout.arrange(Request("", GenerationOptions())))
-        return Loaded(stored, engine, layout, planner, reader, Prompter(layout, budget, backend.context_length))
+        engine, empty = Engine(backend, tokenizer), layout.arrange(Request("", GenerationOptions()))
+        engine.warm_up(empty.ids, empty.encoder_ids)
+        return _Parts(stored, layout, stop_ids, preparer, engine)
 
     def _stop_ids(self, checkpoint: Checkpoint, tokenizer: Tokenizer) -> frozenset[int]:
         # A config's ids can be wrong, so they count only if the tokenizer agrees that they are special.
         named = checkpoint.token_ids("eos_token_id") & tokenizer.special_ids
         spelt = map(tokenizer.added_id, self.config.special_tokens)
         return frozenset(token for token in (*named, *spelt, tokenizer.eos_id) if token is not None)
+
+    # Facts about the model. All but `occupancy` load it.
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        return self._loaded.layout.tokenizer
+
+    @property
+    def backend(self) -> Backend:
+        return self._loaded.engine.backend
+
+    @property
+    def name(self) -> str:
+        """The hub id, or for a folder its last part: a client need not learn the server's paths."""
+        stored = self._loaded.stored
+        source = stored.info.labels.get("source", stored.tag.name)
+        return Path(source).name if Path(source).is_absolute() else source
+
+    @property
+    def stored_at(self) -> datetime:
+        return self._loaded.stored.creation_time
+
+    @property
+    def fingerprint(self) -> str:
+        """Changes when the same request may get another reply."""
+        backend = self.backend
+        parts = (llms.__version__, self._loaded.stored.tag, backend.name, backend.device, backend.precision)
+        return "fp_" + hashlib.sha256(" ".join(map(str, parts)).encode()).hexdigest()[:12]
+
+    @property
+    def fills_in_the_middle(self) -> bool:
+        return self._loaded.layout.fills_in_the_middle
+
+    @property
+    def has_encoder(self) -> bool:
+        return isinstance(self._loaded.layout, EncoderLayout)
+
+    @property
+    def stop_ids(self) -> frozenset[int]:
+        """The tokens that end a reply."""
+        return self._loaded.stop_ids
+
+    @property
+    def occupancy(self) -> Occupancy:
+        return parts.engine.occupancy if (parts := self._parts) else Occupancy()
 
     # What a family describes
 
@@ -301,27 +321,15 @@ class LLM:
         events = self.submit(Request(prompt, options, strict.read("suffix", suffix, str | None), continuation))
         return [token.logprob for event in events for token in event.tokens if token.logprob is not None]
 
+    def answer(self, request: Request) -> Stream:
+        """What a route or a command gives: the engine's events, or the strings of a subclass's own `generate`."""
+        if type(self).generate is LLM.generate:
+            return self.submit(request)
+        request = chat.rendered(request, self.tokenizer)
+        runner = OwnGenerate(self.generate, request, self.config.model_construct_env(), self.tokenizer)
+        return Stream(runner, self.submit(request).task)
+
     def submit(self, request: Request) -> Stream:
-        """Checks and tokenises a request. Every route and every method above comes through here."""
-        loaded = self.loaded
-        if not isinstance(request.prompt, str):
-            loaded.planner.check_ids("prompt", request.prompt)
-        given = self.apply_conventions(loaded.reader.read(request))
-        options = given.options
-        if isinstance(given.prompt, str):
-            given = attrs.evolve(given, prompt=self.preprocess(given.prompt, options))
-
-        stops = (*options.stop, *(chat.end_of_turn(self.tokenizer) if given.is_chat else ()))
-
-        def filters() -> list[TextFilter]:
-            chain = (
-                self.postprocess(options),
-                stops and StopStrings(stops),
-                options.stop_at_blank_line and BlankLines(),
-            )
-            return [each for each in chain if isinstance(each, TextFilter)]
-
-        processors = (*self.logits_processors(options), *request.logits_processors)
-        # Offsets count from the prompt as it was sent.
-        sent = attrs.evolve(given, prompt=request.prompt, logits_processors=processors)
-        return Stream(loaded.engine, loaded.planner.plan(sent, loaded.prompter.prompt(given), filters))
+        """Checks and tokenises a request for the engine. Every method above comes through here."""
+        parts = self._loaded
+        return Stream(parts.engine, parts.preparer.prepare(request, hooks=self))

@@ -53,7 +53,7 @@ def test_large_gives_the_expected_ids_alone_batched_and_over_http(large):
         assert choice["token_ids"] == case["greedy_ids"]
         assert choice["logprobs"]["token_logprobs"] == pytest.approx(case["greedy_logprobs"], abs=1e-3)
         assert large.generate_one(case["prompt"], [], **PLAIN) == [{"generated_text": text}]
-    traffic.assert_nothing_is_held(large.loaded.engine.scheduler)
+    traffic.assert_nothing_is_held(large._parts.engine.scheduler)
     assert not large.backend._memories
 
 

@@ -1,1 +1,1 @@
-"""The HTTP side: a file for each protocol, and what they share."""
+"""HTTP: the plumbing that all routes share, the playground, and `routes/`."""

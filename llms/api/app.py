@@ -13,12 +13,13 @@ from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from llms.api import chat, completions, copilot, infill, openai, openapi, playground, tgi, tokenization
+from llms.api import openapi, playground
 from llms.api.call import Endpoint
 from llms.api.errors import HTTPError, error_response
-from llms.api.guards import KeyInPath
-from llms.api.host import Host
+from llms.api.guards import Guard, KeyInPath
 from llms.api.responses import JSONResponse
+from llms.api.routes import chat, completions, copilot, infill, openai, tgi, tokenization
+from llms.serving.host import Host
 
 _PROTOCOLS = (completions, chat, copilot, infill, tgi, tokenization, openai)
 ENDPOINTS: list[Endpoint] = [endpoint for protocol in _PROTOCOLS for endpoint in protocol.ENDPOINTS]
@@ -27,6 +28,7 @@ _BENTOML_PATHS = {"/livez", "/readyz", "/healthz", "/schema.json"}
 
 
 def create_app(host: Host) -> Starlette:
+    guard = Guard(host.settings)
     routes = [Route(each.path, each, methods=[each.method]) for each in ENDPOINTS]
     app = Starlette(
         routes=[
@@ -39,7 +41,7 @@ def create_app(host: Host) -> Starlette:
         middleware=[
             Middleware(
                 CORSMiddleware,
-                host.guard.origins,
+                guard.origins,
                 allow_methods=["*"],
                 allow_headers=["*"],
                 expose_headers=["x-tabstop-truncated"],
@@ -50,7 +52,7 @@ def create_app(host: Host) -> Starlette:
         exception_handlers={HTTPException: _no_such_route},
     )
     app.router.redirect_slashes = False
-    app.state.host = host
+    app.state.host, app.state.guard = host, guard
     return app
 
 

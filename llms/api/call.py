@@ -14,10 +14,9 @@ from starlette.types import Receive, Scope, Send
 from configs.generation import GenerationOptions
 from llms.api.body import read_body
 from llms.api.errors import error_response
-from llms.api.host import Host
-from llms.api.keys import Key
 from llms.api.responses import while_connected
-from llms.base import LLM
+from llms.serving.generation import Call
+from llms.serving.host import Host
 
 Body = TypeVar("Body")
 
@@ -25,12 +24,7 @@ logger = logging.getLogger("tabstop")
 
 
 @attrs.frozen
-class Call(Generic[Body]):
-    host: Host
-    llm: LLM
-    route: str
-    """The route's pattern. The path itself is the client's text, so it stays out of logs."""
-    key: Key | None
+class HTTPCall(Call, Generic[Body]):
     body: Body
     fields: Mapping[str, Any]
     """The whole body, in which the generation options stand beside the route's own fields."""
@@ -44,7 +38,7 @@ class Endpoint:
     """A route that needs the model. With a body class it is a POST, and without one a GET."""
 
     path: str
-    answer: Callable[[Call[Any]], Coroutine[Any, Any, Response]]
+    answer: Callable[[HTTPCall[Any]], Coroutine[Any, Any, Response]]
     body: type | None = None
     refuse: Callable[[Exception], Response] = error_response
     options_in: str | None = None
@@ -63,12 +57,14 @@ class Endpoint:
         host: Host = request.app.state.host
         with contextlib.ExitStack() as until_sent:
             try:
-                key = host.guard.identify(request)
+                key = request.app.state.guard.identify(request)
                 llm = host.llm
                 if self.body:
-                    until_sent.enter_context(host.guard.place(key))
+                    until_sent.enter_context(host.places.hold(key))
                 body, fields = await read_body(request, self.body) if self.body else (None, {})
-                response = await while_connected(receive, self.answer(Call(host, llm, self.route, key, body, fields)))
+                response = await while_connected(
+                    receive, self.answer(HTTPCall(host, llm, self.route, key, body, fields))
+                )
             except ClientDisconnect:
                 response = Response(status_code=499)
             except Exception as error:

@@ -5,6 +5,7 @@ from typing import Any
 
 from configs.errors import InvalidValueError, TabstopError, UnavailableError
 from llms.api.responses import JSONResponse
+from llms.serving.places import KeyBusyError
 
 logger = logging.getLogger("tabstop")
 
@@ -23,6 +24,8 @@ def status_of(error: Exception) -> int:
     match error:
         case HTTPError():
             return error.status
+        case KeyBusyError():
+            return 429
         case InvalidValueError():
             return 400
         case UnavailableError():
@@ -43,7 +46,7 @@ def error_body(error: Exception) -> dict[str, Any]:
             "message": message_of(error),
             "type": "server_error" if status_of(error) >= 500 else "invalid_request_error",
             "param": error.param if isinstance(error, InvalidValueError) else None,
-            "code": error.code if isinstance(error, InvalidValueError | HTTPError) else None,
+            "code": getattr(error, "code", None) if isinstance(error, TabstopError) else None,
         }
     }
 

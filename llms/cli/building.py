@@ -13,7 +13,7 @@ from llms.cli.launch import PROJECT, bentoml_command
 
 def build(model_tag: str, variables: Mapping[str, str], packages: Sequence[str], base_image: str | None) -> str:
     """Returns the Bento's tag. `variables` become its default settings."""
-    from llms.api.packaging import requirements
+    from llms.serving.packaging import requirements
 
     arguments = {"model": model_tag, "variables": dict(variables), "packages": [*requirements(), *packages]}
     with tempfile.TemporaryDirectory(prefix="tabstop-build-") as scratch:

@@ -17,7 +17,6 @@ import rich.table
 from configs.errors import TabstopError
 from llms.base import LLM
 from llms.cli.cases import Case
-from llms.editor.layout import EncoderLayout
 
 _SWITCHES = {"healing": "token_healing", "anchor": "anchor"}
 
@@ -100,7 +99,7 @@ def _answer(llm: LLM, case: Case, options: Mapping[str, Any]) -> Answer:
         "temperature": 0,
         "max_tokens": 48 if case.stops == ("\n",) else 256,
         # A plain HumanEval prompt ends in a line break, which many tokenizers would join with the indent.
-        "token_healing": not isinstance(llm.loaded.layout, EncoderLayout),
+        "token_healing": not llm.has_encoder,
     }
     began = time.perf_counter()
     try:

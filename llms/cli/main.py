@@ -12,8 +12,9 @@ import click
 import llms
 from configs.errors import TabstopError
 from configs.generation import GenerationOptions
+from configs.request import Request
 from configs.settings import Settings
-from configs.strict import decode_text
+from configs.strict import decode_text, whole_text
 from llms.cli import launch
 from llms.cli.flags import flags_for, take
 
@@ -97,14 +98,11 @@ def complete(prompt: str | None, suffix: str | None, **flags: Any) -> None:
     """Print one completion of PROMPT, or of standard input."""
     options = take(GenerationOptions, flags) | {"n": 1}
     GenerationOptions.resolve({}, options)  # a mistake should show before the model loads
-    text = decode_text(sys.stdin.buffer.read(), "Standard input") if prompt in (None, "-") else prompt
+    text = decode_text(sys.stdin.buffer.read(), "Standard input") if prompt is None or prompt == "-" else prompt
     with llms.LLM.from_pretrained(**take(Settings, flags)) as llm:
-        if type(llm).generate is llms.LLM.generate:
-            pieces = (event.text for event in llm.stream(text, suffix=suffix, **options))
-        else:
-            pieces = llm.generate(text, suffix=suffix, **options)
-        for piece in pieces:
-            sys.stdout.buffer.write(piece.encode())
+        request = Request(whole_text(text), llm.config.model_construct_env(**options), suffix and whole_text(suffix))
+        for event in llm.answer(request):
+            sys.stdout.buffer.write(event.text.encode())
             sys.stdout.flush()
     if sys.stdout.isatty():
         click.echo()

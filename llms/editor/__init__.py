@@ -1,1 +1,1 @@
-"""From a cursor and its context to prompt ids, and from a raw reply to a suggestion."""
+"""What knows about code: how much context fits around a cursor, and where a suggestion ends."""

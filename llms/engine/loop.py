@@ -4,7 +4,7 @@ import atexit
 import itertools
 import logging
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 
@@ -15,17 +15,16 @@ from llms.engine.jobs.base import Job
 from llms.engine.jobs.beam import BeamJob
 from llms.engine.jobs.choices import SamplingJob
 from llms.engine.jobs.contrastive import ContrastiveJob
-from llms.engine.planning import Prompt
 from llms.engine.scheduler import Scheduler, Work
 from llms.engine.stream import Stream
-from llms.engine.task import Deliver, Task
+from llms.engine.task import Deliver, Occupancy, Task
 from llms.text.tokenizer import Tokenizer
 
 logger = logging.getLogger("tabstop")
 
 
 class Engine:
-    """`submit` and `close` may be called from any thread. All else happens on the engine's own."""
+    """`submit`, `occupancy` and `close` may be called from any thread. All else happens on the engine's own."""
 
     def __init__(self, backend: Backend, tokenizer: Tokenizer) -> None:
         self.backend, self.scheduler = backend, Scheduler(backend)
@@ -59,10 +58,15 @@ class Engine:
             self._changed.notify()
         return job
 
-    def warm_up(self, prompt: Prompt) -> None:
+    @property
+    def occupancy(self) -> Occupancy:
+        cache, waiting = self.scheduler.cache, len(self.scheduler.waiting)
+        return Occupancy(waiting, cache.count, cache.count - cache.available) if cache else Occupancy(waiting)
+
+    def warm_up(self, prompt: Sequence[int], encoder_ids: Sequence[int] | None) -> None:
         """Runs one small request, so that whatever is compiled on first use is ready. Closes the engine if it fails."""
         options = GenerationOptions(logprobs=1, temperature=0)
-        task = Task(prompt=prompt.ids, encoder_ids=prompt.encoder_ids, options=options, max_tokens=1, seed=0, salt=None)
+        task = Task(prompt=prompt, encoder_ids=encoder_ids, options=options, max_tokens=1, seed=0, salt=None)
         try:
             list(Stream(self, task))
         except BaseException:

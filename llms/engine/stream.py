@@ -1,32 +1,41 @@
 """A request's events, for `for` and for `async for`."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import queue
 from collections.abc import AsyncGenerator, Generator
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 from llms.engine.task import Deliver, Event, Task, Usage
 
-if TYPE_CHECKING:
-    from llms.engine.jobs.base import Job
-    from llms.engine.loop import Engine
+
+class Running(Protocol):
+    """A task that has started. Any thread may use it."""
+
+    @property
+    def usage(self) -> Usage: ...
+
+    def cancel(self) -> None: ...
+
+
+class Runner(Protocol):
+    """The engine, or whatever generates in its place."""
+
+    def submit(self, task: Task, deliver: Deliver) -> Running: ...
 
 
 class Stream:
     """The work starts with the loop over it, and ends within a step when that loop is left."""
 
-    def __init__(self, engine: Engine, task: Task) -> None:
+    def __init__(self, runner: Runner, task: Task) -> None:
         self.task = task
-        self._engine = engine
-        self._job: Job | None = None
+        self._runner = runner
+        self._running: Running | None = None
 
     @property
     def usage(self) -> Usage:
         """So far."""
-        return self._job.usage if self._job else Usage()
+        return self._running.usage if self._running else Usage()
 
     def __iter__(self) -> Generator[Event, None, None]:
         inbox: queue.SimpleQueue[Event | Exception] = queue.SimpleQueue()
@@ -57,13 +66,13 @@ class Stream:
 
     def start(self, deliver: Deliver) -> None:
         """For a caller with its own loop: `deliver` gets each event, or one error, on the engine's thread."""
-        if self._job:
+        if self._running:
             raise RuntimeError("A stream can be read only once.")
-        self._job = self._engine.submit(self.task, deliver)
+        self._running = self._runner.submit(self.task, deliver)
 
     def cancel(self) -> None:
-        if self._job:
-            self._job.cancelled = True
+        if self._running:
+            self._running.cancel()
 
 
 def _unwrap(item: Event | Exception) -> Event:

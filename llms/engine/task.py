@@ -35,7 +35,7 @@ class Task:
     """No text comes before the reply's, so a space that the tokenizer implies there is dropped."""
     taken_back: Sequence[int] = ()
     """The prompt's last tokens, which healing removed. The reply must start with their bytes."""
-    longest: int = sys.maxsize
+    max_length: int = sys.maxsize
     """The most tokens in the prompt and the reply together."""
     truncated: bool = False
     urgent: bool = False
@@ -99,6 +99,15 @@ class Event:
     @property
     def written_ids(self) -> list[int]:
         return [*self.retyped_ids, *(token.id for token in self.tokens)]
+
+
+@attrs.frozen
+class Occupancy:
+    """How full the engine is."""
+
+    waiting_sequences: int = 0
+    pages: int = 0
+    pages_in_use: int = 0
 
 
 Deliver = Callable[[Event | Exception], None]

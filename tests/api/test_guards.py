@@ -14,9 +14,10 @@ from prometheus_client.parser import text_string_to_metric_families
 from configs.errors import InvalidValueError
 from configs.settings import Settings
 from llms import LLM
-from llms.api import body, generation, openapi, responses
+from llms.api import body, openapi, responses
 from llms.api.app import ENDPOINTS
-from llms.api.keys import Keys
+from llms.serving import generation
+from llms.serving.keys import Keys
 from tests.support.http import serving
 
 PATH = "/v1/completions"

@@ -32,7 +32,7 @@ def models(tiny):
 @pytest.fixture(scope="module")
 def roomy(gpt2, tmp_path_factory):
     """Tiny weights, but a real tokenizer and a long context."""
-    tokenizer = v.Tokenizer.from_file(gpt2.loaded.stored.path_of("tokenizer.json"))
+    tokenizer = v.Tokenizer.from_file(gpt2.import_model().path_of("tokenizer.json"))
     tokenizer.add_tokens(v.QWEN)
     folder = checkpoints.build(
         "qwen2", tmp_path_factory.mktemp("roomy") / "model", tokenizer, max_position_embeddings=4096
@@ -62,7 +62,7 @@ def test_the_ids_of_prefix_middle_and_reply_spell_the_typed_and_the_returned_tex
         typed, suffix=suffix, max_tokens=3, temperature=1, seed=cut, ban_eos_token=True, skip_special_tokens=False
     )
     (choice,), ids = join_events(list(stream)), list(stream.task.prompt)
-    if markers := llm.loaded.layout.markers:
+    if markers := next(iter(llm.config.markers), None):
         opening, hole, middle = (ids.index(llm.tokenizer.added_id(marker)) for marker in markers.spellings)
         ids = ids[opening + 1 : hole] + ids[middle + 1 :]
     spelt = llm.tokenizer.join([token for token in ids if token] + choice.written_ids).decode(errors="replace")

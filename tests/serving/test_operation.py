@@ -12,7 +12,7 @@ import time
 import httpx
 import pytest
 
-from llms.api import preflight
+from llms.serving import supervisor
 from tests.conftest import GPT2
 from tests.support import PROJECT, extras, servers
 from tests.support.http import force
@@ -24,13 +24,13 @@ def test_listening_beyond_loopback_without_a_key_warns(tiny, monkeypatch, caplog
     import click
 
     monkeypatch.setattr(os, "environ", {**os.environ, "TABSTOP_MODEL": str(tiny("gpt2"))})
-    monkeypatch.setattr(preflight, "_claimable_address", lambda *_: "")
+    monkeypatch.setattr(supervisor, "claimable_address", lambda *_: "")
 
     def warns(host):
         caplog.clear()
         with click.Context(click.Command("serve")) as context:
             context.params["host"] = host
-            preflight.prepare_to_serve(is_bento=False)
+            supervisor.prepare_to_serve(is_bento=False)
         return "without an API key" in caplog.text
 
     assert [warns(host) for host in ("127.0.0.1", "::1", "0.0.0.0", None)] == [False, False, True, True]
@@ -40,9 +40,9 @@ def test_listening_beyond_loopback_without_a_key_warns(tiny, monkeypatch, caplog
 
 def test_a_bento_never_falls_back(monkeypatch):
     monkeypatch.setattr(os, "environ", dict(os.environ))
-    monkeypatch.setattr(preflight, "DEFAULT_MODEL", "./absent")
+    monkeypatch.setattr(supervisor, "DEFAULT_MODEL", "./absent")
     with pytest.raises(SystemExit, match="no folder"):
-        preflight.prepare_to_serve(is_bento=True)
+        supervisor.prepare_to_serve(is_bento=True)
 
 
 @pytest.mark.full

@@ -7,12 +7,13 @@ import torch
 
 from configs.generation import GenerationOptions
 from configs.request import Request
+from configs.settings import Settings
 from llms.backends.base import Backend, Output, Span
 from llms.engine.loop import Engine
-from llms.engine.planning import Planner, Prompt
 from llms.engine.stream import Stream
 from llms.engine.task import join_events
-from llms.text.filters import StopStrings
+from llms.prompts.layout import Layout
+from llms.prompts.preparer import Preparer
 from tests.support import vocabularies
 
 END = 0
@@ -82,20 +83,36 @@ class ScriptedBackend(Backend):
         self.states.pop(sequence, None)
 
 
+class NoHooks:
+    def apply_conventions(self, request):
+        return request
+
+    def postprocess(self, options):
+        return None
+
+    def logits_processors(self, options):
+        return ()
+
+
 class Driver:
     """Submits token ids to an engine, without an `LLM`."""
 
     def __init__(self, backend, tokenizer=None):
         tokenizer = tokenizer or vocabularies.plain()
         self.backend, self.engine = backend, Engine(backend, tokenizer)
-        self._planner = Planner(tokenizer=tokenizer, stop_ids=frozenset([END]), context_length=backend.context_length)
+        length = backend.context_length
+        self._preparer = Preparer(
+            Layout(tokenizer, END),
+            frozenset([END]),
+            families=(),
+            settings=Settings(),
+            context_length=length,
+            editor_context=length,
+        )
 
     def stream(self, ids, processors=(), **options):
         request = Request(tuple(ids), GenerationOptions.resolve({}, options), logits_processors=tuple(processors))
-        stops = request.options.stop
-        return Stream(
-            self.engine, self._planner.plan(request, Prompt(ids=ids), lambda: [StopStrings(stops)] if stops else [])
-        )
+        return Stream(self.engine, self._preparer.prepare(request, NoHooks()))
 
     def run(self, ids, **options):
         return join_events(list(self.stream(ids, **options)))

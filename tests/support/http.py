@@ -4,7 +4,7 @@ import json
 from starlette.testclient import TestClient
 
 from llms.api.app import create_app
-from llms.api.host import Host
+from llms.serving.host import Host
 
 
 class Client(TestClient):

@@ -54,7 +54,7 @@ class Dying(GPT2):
     """Its scheduler breaks once a reply is under way."""
 
     def load(self):
-        scheduler = super().load().loaded.engine.scheduler
+        scheduler = super().load()._parts.engine.scheduler
         schedule = scheduler.schedule
         scheduler.schedule = lambda: 1 / 0 if any(len(each.tokens) > 5 for each in scheduler.running) else schedule()
         return self

@@ -16,7 +16,7 @@ from llms.text.tokenizer import Tokenizer
 
 
 class Job(abc.ABC):
-    """Only `cancelled` and `usage` are for other threads."""
+    """Only `cancel` and `usage` are for other threads."""
 
     wants_hidden = False
 
@@ -57,6 +57,9 @@ class Job(abc.ABC):
     @property
     def is_overdue(self) -> bool:
         return self.task.max_time is not None and time.monotonic() - self._arrived >= self.task.max_time
+
+    def cancel(self) -> None:
+        self.cancelled = True
 
     def time_out(self) -> None:
         # Scores for part of a prompt would pass for scores of the whole.

@@ -106,7 +106,7 @@ class SamplingJob(Job):
         self._completion_tokens += reply.length - before
         if self._meets_criteria(sequence.tokens, scores):
             reply.finish("stop")
-        if len(sequence.tokens) >= self.task.longest:
+        if len(sequence.tokens) >= self.task.max_length:
             reply.finish("length")
 
     def _agreeing(self, scores: torch.Tensor, row: torch.Tensor, owed: bytes) -> torch.Tensor:
@@ -122,7 +122,7 @@ class SamplingJob(Job):
             self._remembered = []
         draft = self._remembered[len(written) :][: drafting.LONGEST] or (drafter.draft() if drafter else [])
         to_write = self.task.max_tokens + len(self.task.taken_back) - len(written)
-        sequence.draft = draft[: max(0, min(to_write, self.task.longest - len(sequence.tokens)) - 1)]
+        sequence.draft = draft[: max(0, min(to_write, self.task.max_length - len(sequence.tokens)) - 1)]
 
     def _report(self, choice: _Choice) -> None:
         if len(self._choices) == self.task.options.n:

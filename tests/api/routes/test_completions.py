@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from llms.api.app import create_app
-from llms.api.host import Host
+from llms.serving.host import Host
 from tests.conftest import GPT2
 from tests.support import checkpoints
 from tests.support.http import Client, force

@@ -1,6 +1,7 @@
 """The model that a server holds, from before it is loaded until the server stops."""
 
 import functools
+import json
 import logging
 import os
 import shlex
@@ -10,10 +11,10 @@ from typing import NoReturn
 
 from configs.errors import TabstopError, UnavailableError
 from configs.settings import Settings
-from llms.api.guards import Guard
-from llms.api.metrics import Metrics
-from llms.api.responses import to_json
 from llms.base import LLM
+from llms.engine.task import Occupancy
+from llms.serving.metrics import Metrics
+from llms.serving.places import Places
 
 logger = logging.getLogger("tabstop")
 
@@ -28,8 +29,12 @@ class Host:
         self.metrics = Metrics(self._gauges)
 
     @functools.cached_property
-    def guard(self) -> Guard:
-        return Guard(self._llm.settings if self._llm else Settings.from_environment())
+    def settings(self) -> Settings:
+        return self._llm.settings if self._llm else Settings.from_environment()
+
+    @functools.cached_property
+    def places(self) -> Places:
+        return Places(self.settings)
 
     @property
     def ready(self) -> bool:
@@ -51,19 +56,12 @@ class Host:
             self._llm.close()
 
     def _gauges(self) -> dict[str, tuple[str, float]]:
-        scheduler = self._llm.loaded.engine.scheduler if self._llm else None
-        cache = scheduler.cache if scheduler else None
+        engine = self._llm.occupancy if self._llm else Occupancy()
         return {
-            "queue_length": ("Open requests, running or waiting.", self.guard.open_requests),
-            "waiting_sequences": (
-                "Sequences that wait for room in the batch or the cache.",
-                len(scheduler.waiting) if scheduler else 0,
-            ),
-            "cache_pages": ("The cache's pages.", cache.count if cache else 0),
-            "cache_pages_in_use": (
-                "The pages that running sequences hold.",
-                cache.count - cache.available if cache else 0,
-            ),
+            "queue_length": ("Open requests, running or waiting.", self.places.taken),
+            "waiting_sequences": ("Sequences that wait for room in the batch or the cache.", engine.waiting_sequences),
+            "cache_pages": ("The cache's pages.", engine.pages),
+            "cache_pages_in_use": ("The pages that running sequences hold.", engine.pages_in_use),
         }
 
     def _load(self) -> None:
@@ -74,7 +72,7 @@ class Host:
         except BaseException:
             logger.exception("The model failed to load.")
             _exit("The model failed to load; the cause is above.")
-        llm.loaded.engine.on_death = lambda _: _exit("The engine has stopped; the cause is above.", delay=1)
+        llm.when_engine_dies(lambda _: _exit("The engine has stopped; the cause is above.", delay=1))
         self._llm = llm
         print(_welcome(llm), flush=True)
 
@@ -88,7 +86,7 @@ def _exit(message: str, delay: float = 0) -> NoReturn:
 
 def _welcome(llm: LLM) -> str:
     address, backend = os.environ.get(ADDRESS_VARIABLE, "http://127.0.0.1:3000"), llm.backend
-    example = shlex.quote(to_json({"prompt": "def fibonacci(n):", "max_tokens": 48, "temperature": 0}))
+    example = shlex.quote(json.dumps({"prompt": "def fibonacci(n):", "max_tokens": 48, "temperature": 0}))
     key = ' -H "authorization: Bearer $KEY"' if llm.settings.api_key or llm.settings.api_keys_file else ""
     return (
         f"\ntabstop is ready at {address}, which has a playground\n"

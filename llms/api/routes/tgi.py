@@ -9,11 +9,12 @@ from configs.errors import InvalidValueError
 from configs.generation import MAX_ALTERNATIVES, SAMPLING, GenerationOptions
 from configs.request import Request
 from configs.strict import field
-from llms.api.call import Call, Endpoint
+from llms.api.call import Endpoint, HTTPCall
 from llms.api.errors import HEADERS, message_of, status_of
-from llms.api.generation import Generation
+from llms.api.replies import whole_reply
 from llms.api.responses import JSONResponse
 from llms.engine.task import Event, Token
+from llms.serving.generation import Generation
 
 
 @attrs.frozen(kw_only=True)
@@ -33,7 +34,7 @@ class GenerateBody:
     stream: bool = field(False, "Not supported.")
 
 
-async def generate(call: Call[GenerateBody]) -> Response:
+async def generate(call: HTTPCall[GenerateBody]) -> Response:
     """One completion. It is greedy unless a sampling option is given."""
     body, options = call.body, _options(call)
     if not body.inputs:
@@ -48,10 +49,10 @@ async def generate(call: Call[GenerateBody]) -> Response:
     reply: dict[str, Any] = {"generated_text": body.inputs + text if body.parameters.return_full_text else text}
     if options.logprobs is not None:
         reply["details"] = _details(call, choice, echoed, None if options.greedy else task.seed)
-    return JSONResponse(reply, headers=generation.headers)
+    return whole_reply(generation, reply)
 
 
-def _options(call: Call[GenerateBody]) -> GenerationOptions:
+def _options(call: HTTPCall[GenerateBody]) -> GenerationOptions:
     own, given = call.body.parameters, dict(call.fields.get("parameters") or {})
     if own.grammar is not None:
         raise InvalidValueError("grammar is not supported.", "grammar")
@@ -69,7 +70,7 @@ def _options(call: Call[GenerateBody]) -> GenerationOptions:
     return options
 
 
-def _details(call: Call[GenerateBody], choice: Event, echoed: int, seed: int | None) -> dict[str, Any]:
+def _details(call: HTTPCall[GenerateBody], choice: Event, echoed: int, seed: int | None) -> dict[str, Any]:
     def entry(token: Token) -> dict[str, Any]:
         return {
             "id": token.id,

@@ -8,21 +8,17 @@ import functools
 import logging
 import math
 import time
-from collections.abc import AsyncGenerator, Callable, Iterable, Sequence
-from typing import Any
+from collections.abc import AsyncGenerator, Callable, Sequence
 
 import attrs
 
 from configs.errors import GenerationError, InvalidValueError
 from configs.request import Request
-from llms.api.call import Call
-from llms.api.errors import error_body
-from llms.api.keys import Key
-from llms.api.overrides import submit
-from llms.api.responses import EventStream
-from llms.engine.planning import seed_of
+from llms.base import LLM
 from llms.engine.stream import Stream
 from llms.engine.task import Event, Usage, join_events
+from llms.serving.host import Host
+from llms.serving.keys import Key
 
 logger = logging.getLogger("tabstop")
 
@@ -31,30 +27,41 @@ MAX_SEQUENCES = 256
 MAX_UNREAD_EVENTS = 4096
 
 
+@attrs.frozen
+class Call:
+    """One client's request to the server. It may hold several prompts."""
+
+    host: Host
+    llm: LLM
+    route: str
+    """The route's pattern. The path itself is the client's text, so it stays out of logs."""
+    key: Key | None
+
+
 class Generation:
     """Choices are numbered by request, then by sample."""
 
-    def __init__(self, call: Call[Any], requests: Sequence[Request], streams: Sequence[Stream]) -> None:
-        self.call, self.requests, self.streams = call, requests, streams
+    def __init__(self, call: Call, streams: Sequence[Stream]) -> None:
+        self._call, self.streams = call, streams
         self.created = int(time.time())
         self._choices = [stream for stream in streams for _ in range(stream.task.options.n)]
 
     @classmethod
-    async def prepare(cls, call: Call[Any], make_requests: Callable[[], Sequence[Request]]) -> Generation:
+    async def prepare(cls, call: Call, make_requests: Callable[[], Sequence[Request]]) -> Generation:
         """Checks every request before any of them starts."""
 
         def check_and_tokenise() -> Generation:
             requests = [_salted(request, call.key) for request in _seeded(make_requests())]
             widths = (max(each.options.n, each.options.best_of or 1, each.options.num_beams) for each in requests)
             require_few_sequences(sum(widths))
-            return cls(call, requests, [submit(call.llm, each) for each in requests])
+            return cls(call, [call.llm.answer(each) for each in requests])
 
         # On a thread, so that a large prompt stalls no other stream.
         return await asyncio.to_thread(check_and_tokenise)
 
     @property
-    def headers(self) -> dict[str, str]:
-        return {"x-tabstop-truncated": "true"} if any(stream.task.truncated for stream in self.streams) else {}
+    def truncated(self) -> bool:
+        return any(stream.task.truncated for stream in self.streams)
 
     def stream_of(self, choice: int) -> Stream:
         return self._choices[choice]
@@ -76,29 +83,11 @@ class Generation:
         async with contextlib.aclosing(self._events()) as events:
             return join_events([event async for event in events])
 
-    async def respond(
-        self, chunks: Callable[[Event], Iterable[Any]], closing: Callable[[], Iterable[Any]] = tuple
-    ) -> EventStream:
-        """Waits for the first event, so that an early failure still gets its own HTTP status."""
-        if any((each.options.best_of or 0) > each.options.n for each in self.requests):
+    def stream(self) -> AsyncGenerator[Event, None]:
+        """Each event as it comes."""
+        if any((each.task.options.best_of or 0) > each.task.options.n for each in self.streams):
             raise InvalidValueError("best_of cannot be combined with stream.", "best_of")
-        events = self._events(MAX_UNREAD_EVENTS)
-        first = await anext(events)
-
-        async def items() -> AsyncGenerator[Any, None]:
-            async with contextlib.aclosing(events):
-                try:
-                    event: Event | None = first
-                    while event:
-                        for chunk in chunks(event):
-                            yield chunk
-                        event = await anext(events, None)
-                    for chunk in closing():
-                        yield chunk
-                except Exception as error:
-                    yield error_body(error)
-
-        return EventStream(items(), self.headers)
+        return self._events(MAX_UNREAD_EVENTS)
 
     async def _events(self, most_unread: float = math.inf) -> AsyncGenerator[Event, None]:
         loop, inbox = asyncio.get_running_loop(), asyncio.Queue[tuple[int, Event | Exception]]()
@@ -133,7 +122,7 @@ class Generation:
             stream.cancel()
 
     def _log(self, outcome: str) -> None:
-        call, usage = self.call, self.usage
+        call, usage = self._call, self.usage
         call.host.metrics.record(call.route, outcome, usage)
         logger.info(
             "%s %s: %d tokens in, %d cached, %d out, wait %.0f ms, %.1f tokens/s, seed %s%s",
@@ -151,7 +140,7 @@ def _seeded(requests: Sequence[Request]) -> Sequence[Request]:
     """The first request's seed gives the others theirs, so that the one seed in a reply repeats all of it."""
     if len(requests) == 1:
         return requests
-    first = seed_of(requests[0].options)
+    first = requests[0].options.draw_seed()
     seeds = (first, *((first + index) % 2**63 for index in range(1, len(requests))))
     return [
         attrs.evolve(request, options=attrs.evolve(request.options, seed=seed))

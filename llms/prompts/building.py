@@ -6,29 +6,38 @@ import attrs
 
 from configs.errors import ContextLengthError, InvalidValueError
 from configs.request import Editor, Request
-from llms.editor import endings, fitting, healing
-from llms.editor.layout import Layout
-from llms.engine.planning import Prompt, prompt_room
+from llms.editor import endings, fitting
+from llms.prompts import healing, limits
+from llms.prompts.layout import Layout
+from llms.prompts.prompt import Prompt
 
 _CHARACTERS_PER_TOKEN = 16
 
 
 @attrs.frozen
-class Prompter:
+class PromptBuilder:
     layout: Layout
-    budget: int
-    """The most tokens in an editor's prompt."""
+    editor_context: int
     context_length: int
 
-    def prompt(self, request: Request) -> Prompt:
-        options, editor = request.options, None if request.options.raw else request.editor
-        if editor is None:
-            return self._healed(request, self._plain(request), by_default=False)
+    def build(self, request: Request) -> Prompt:
+        """A prompt that fits the context."""
+        options = request.options
+        if request.editor and not options.raw:
+            prompt = self._for_editor(request, request.editor)
+        else:
+            prompt = self._healed(request, self._plain(request), by_default=False)
+        if options.truncation_length and not prompt.is_fitted:
+            prompt = limits.truncate(prompt, options, self.context_length, len(self.layout.tokenizer.start_ids))
+        limits.require_fit(prompt, self.context_length)
+        return prompt
 
+    def _for_editor(self, request: Request, editor: Editor) -> Prompt:
+        options = request.options
         # The share for the reply is fixed, so that a warm-up and the requests after it are trimmed alike.
-        budget = min(self.budget, self.context_length * 3 // 4)
+        budget = min(self.editor_context, self.context_length * 3 // 4)
         if options.truncation_length:
-            budget = min(budget, prompt_room(options, self.context_length))
+            budget = min(budget, limits.prompt_room(options, self.context_length))
         fitted = fitting.Fitter(self.layout.tokenizer).fit(request, editor, budget, self.layout.shows_suffix(request))
         prefix = str(fitted.prompt)
         anchor = fitting.anchor(prefix) if options.anchor and fitted.suffix else None
@@ -41,7 +50,8 @@ class Prompter:
         return self._healed(fitted, prompt, by_default=True)
 
     def _plain(self, request: Request) -> Prompt:
-        prompt, room = self.layout.arrange(self._bounded(request)), prompt_room(request.options, self.context_length)
+        prompt = self.layout.arrange(self._bounded(request))
+        room = limits.prompt_room(request.options, self.context_length)
         if request.options.truncation_length and self.layout.shows_suffix(request) and len(prompt.ids) > room:
             # Keeping only the end would lose a marker.
             fitted = fitting.Fitter(self.layout.tokenizer).fit(request, Editor(), room, with_suffix=True)

@@ -9,7 +9,7 @@ from configs.base import Markers, ModelConfig
 from configs.request import Editor, File, Request
 
 
-class Reader:
+class EditorRequests:
     """Knows every family's markers, because clients guess them from the model's name and often guess wrong."""
 
     def __init__(self, families: Iterable[ModelConfig]) -> None:
@@ -21,7 +21,7 @@ class Reader:
             "|".join({re.escape(each.file_marker) for each in formats if each.file_marker}) or "(?!)"
         )
 
-    def read(self, request: Request) -> Request:
+    def recognise(self, request: Request) -> Request:
         """Returns a request whose `editor` is set exactly when the editor's steps apply."""
         options = request.options
         if not isinstance(request.prompt, str) or options.raw or request.is_chat:

@@ -10,12 +10,11 @@ from configs.errors import InvalidValueError
 from configs.generation import MAX_ALTERNATIVES, GenerationOptions
 from configs.request import Request
 from configs.strict import field
-from llms.api import openai
-from llms.api.call import Call, Endpoint
-from llms.api.generation import Generation
-from llms.api.openai import Json
+from llms.api.call import Endpoint, HTTPCall
+from llms.api.routes import openai
+from llms.api.routes.openai import Json
 from llms.engine.task import Event, Token
-from llms.text import chat
+from llms.serving.generation import Generation
 
 _PROTOCOL = openai.Protocol("chatcmpl-", "chat.completion", "chat.completion.chunk")
 
@@ -52,10 +51,10 @@ class ChatBody(openai.OpenAIBody):
             raise InvalidValueError("top_logprobs needs logprobs to be true.", "top_logprobs")
 
 
-async def complete(call: Call[ChatBody]) -> Response:
+async def complete(call: HTTPCall[ChatBody]) -> Response:
     """Answers a conversation, laid out by the model's chat template."""
     options = _options(call)
-    generation = await Generation.prepare(call, lambda: [Request(_prompt(call), options, is_chat=True)])
+    generation = await Generation.prepare(call, lambda: [Request("", options, messages=_messages(call))])
     begun: set[int] = set()
 
     def choice(event: Event, first: bool = True, **message: Json) -> Json:
@@ -76,20 +75,17 @@ async def complete(call: Call[ChatBody]) -> Response:
         if event.finish_reason:
             yield choice(Event(event.index, finish_reason=event.finish_reason), first=False, delta={})
 
-    return await openai.reply(generation, _PROTOCOL, whole, deltas)
+    return await openai.reply(call, generation, _PROTOCOL, whole, deltas)
 
 
-def _options(call: Call[ChatBody]) -> GenerationOptions:
-    has_template = chat.own_template(call.llm.tokenizer) is not None
-    # A template writes the start token itself.
-    defaults = {"max_tokens": -1, "add_bos_token": False if has_template else None}
-    options = call.options(defaults, logprobs=call.body.top_logprobs if call.body.logprobs else None)
+def _options(call: HTTPCall[ChatBody]) -> GenerationOptions:
+    options = call.options({"max_tokens": -1}, logprobs=call.body.top_logprobs if call.body.logprobs else None)
     if options.echo:
         raise InvalidValueError("echo is not supported in chat.", "echo")
     return options
 
 
-def _prompt(call: Call[ChatBody]) -> str:
+def _messages(call: HTTPCall[ChatBody]) -> tuple[dict[str, str], ...]:
     messages = []
     for message in call.body.messages:
         parts = (Part(text=message.content),) if isinstance(message.content, str) else message.content
@@ -97,7 +93,7 @@ def _prompt(call: Call[ChatBody]) -> str:
             raise InvalidValueError("Images, audio and files are not supported; send only text.", "messages")
         role = "system" if message.role == "developer" else message.role
         messages.append({"role": role, "content": "".join(part.text for part in parts)})
-    return chat.render(call.llm.tokenizer, messages)
+    return tuple(messages)
 
 
 def _logprobs(event: Event) -> list[Json]:

@@ -9,10 +9,11 @@ from starlette.responses import Response
 
 from configs.errors import InvalidValueError
 from configs.strict import field
-from llms.api.call import Call, Endpoint
-from llms.api.generation import Generation
+from llms.api.call import Endpoint, HTTPCall
+from llms.api.replies import streamed_reply, whole_reply
 from llms.api.responses import JSONResponse
 from llms.engine.task import Event
+from llms.serving.generation import Generation
 
 Json = dict[str, Any]
 
@@ -48,14 +49,15 @@ class Protocol:
 
 
 async def reply(
+    call: HTTPCall[Any],
     generation: Generation,
     protocol: Protocol,
     choice: Callable[[Event], Json],
     deltas: Callable[[Event], Iterable[Json]],
 ) -> Response:
     """`choice` writes a whole choice, and `deltas` the streamed parts for one event."""
-    body: OpenAIBody = generation.call.body
-    llm = generation.call.llm
+    body: OpenAIBody = call.body
+    llm = call.llm
     head = {
         "id": protocol.id_prefix + secrets.token_hex(12),
         "object": protocol.chunk if body.stream else protocol.whole,
@@ -66,9 +68,10 @@ async def reply(
     }
     if not body.stream:
         choices = [choice(event) for event in await generation.collect()]
-        return JSONResponse(head | {"choices": choices, "usage": _usage(generation)}, headers=generation.headers)
+        return whole_reply(generation, head | {"choices": choices, "usage": _usage(generation)})
     counted = body.stream_options.include_usage
-    return await generation.respond(
+    return await streamed_reply(
+        generation,
         lambda event: (head | {"choices": [delta]} | ({"usage": None} if counted else {}) for delta in deltas(event)),
         lambda: [head | {"choices": [], "usage": _usage(generation)}, "[DONE]"] if counted else ["[DONE]"],
     )
@@ -93,24 +96,24 @@ def _usage(generation: Generation) -> Json:
     }
 
 
-def _model(call: Call[None]) -> Json:
+def _model(call: HTTPCall[None]) -> Json:
     llm = call.llm
     return {
         "id": llm.name,
         "object": "model",
-        "created": int(llm.loaded.stored.creation_time.timestamp()),
+        "created": int(llm.stored_at.timestamp()),
         "owned_by": "tabstop",
         "max_model_len": llm.backend.context_length,
-        "fill_in_the_middle": llm.loaded.layout.fills_in_the_middle,
+        "fill_in_the_middle": llm.fills_in_the_middle,
     }
 
 
-async def list_models(call: Call[None]) -> Response:
+async def list_models(call: HTTPCall[None]) -> Response:
     """The one model that is served."""
     return JSONResponse({"object": "list", "data": [_model(call)]})
 
 
-async def get_model(call: Call[None]) -> Response:
+async def get_model(call: HTTPCall[None]) -> Response:
     """The same model, under any name."""
     return JSONResponse(_model(call))
 

@@ -9,11 +9,11 @@ from starlette.responses import Response
 from configs.errors import InvalidValueError
 from configs.request import Request
 from configs.strict import field
-from llms.api import openai
-from llms.api.call import Call, Endpoint
-from llms.api.generation import Generation, require_few_sequences
-from llms.api.openai import Json
+from llms.api.call import Endpoint, HTTPCall
+from llms.api.routes import openai
+from llms.api.routes.openai import Json
 from llms.engine.task import Event, Token
+from llms.serving.generation import Generation, require_few_sequences
 
 DEFAULTS = {"max_tokens": 16}
 _PROTOCOL = openai.Protocol("cmpl-", "text_completion", "text_completion")
@@ -35,13 +35,13 @@ class CompletionBody(openai.OpenAIBody):
         return [self.prompt] if is_one else self.prompt  # type: ignore[list-item, return-value]
 
 
-async def complete(call: Call[CompletionBody]) -> Response:
+async def complete(call: HTTPCall[CompletionBody]) -> Response:
     """Continues a prompt, or fills in the middle before a `suffix`."""
     options = call.options(DEFAULTS)
     return await answer(call, lambda: [Request(prompt, options, call.body.suffix) for prompt in call.body.prompts])
 
 
-async def answer(call: Call[Any], requests: Callable[[], Sequence[Request]]) -> Response:
+async def answer(call: HTTPCall[Any], requests: Callable[[], Sequence[Request]]) -> Response:
     generation = await Generation.prepare(call, requests)
     begun: set[int] = set()
 
@@ -51,12 +51,12 @@ async def answer(call: Call[Any], requests: Callable[[], Sequence[Request]]) -> 
         return {
             "index": event.index,
             "text": event.text,
-            "logprobs": None if generation.requests[0].options.logprobs is None else _logprobs(event.tokens),
+            "logprobs": None if generation.streams[0].task.options.logprobs is None else _logprobs(event.tokens),
             "finish_reason": event.finish_reason,
             **openai.token_ids(generation, event, first),
         }
 
-    return await openai.reply(generation, _PROTOCOL, choice, lambda event: [choice(event)])
+    return await openai.reply(call, generation, _PROTOCOL, choice, lambda event: [choice(event)])
 
 
 def _logprobs(tokens: Sequence[Token]) -> Json:

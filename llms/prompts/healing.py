@@ -4,7 +4,7 @@ import re
 
 import attrs
 
-from llms.engine.planning import Prompt
+from llms.prompts.prompt import Prompt
 from llms.text.tokenizer import Tokenizer
 
 # What a tokenizer might join with the text to come: a word with the character before it, symbols, or whitespace.

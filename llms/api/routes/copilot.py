@@ -7,8 +7,8 @@ from starlette.responses import Response
 
 from configs.request import Block, Editor, File, Request
 from configs.strict import field
-from llms.api import completions
-from llms.api.call import Call, Endpoint
+from llms.api.call import Endpoint, HTTPCall
+from llms.api.routes import completions
 
 _PATH = re.compile(r"\W*Path: *(.*?)\s*")
 _SNIPPET = re.compile(r"\W*Compare this snippet from (.*):\r?\n((?s:.*))")
@@ -28,7 +28,7 @@ class CopilotBody(completions.CompletionBody):
     extra: Extra = field(Extra(), "The editor's context.")
 
 
-async def complete(call: Call[CopilotBody]) -> Response:
+async def complete(call: HTTPCall[CopilotBody]) -> Response:
     """Copilot's completions. The engine may have any name."""
     body, options = call.body, call.options(completions.DEFAULTS)
     return await completions.answer(

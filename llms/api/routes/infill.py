@@ -10,11 +10,11 @@ from starlette.responses import Response
 from configs.errors import InvalidValueError
 from configs.request import Block, Editor, File, Request
 from configs.strict import field
-from llms.api.call import Call, Endpoint
-from llms.api.generation import Generation
-from llms.api.openai import Json
-from llms.api.responses import JSONResponse
+from llms.api.call import Endpoint, HTTPCall
+from llms.api.replies import streamed_reply, whole_reply
+from llms.api.routes.openai import Json
 from llms.engine.task import Event, Usage, join_events
+from llms.serving.generation import Generation
 
 _TEMPERATURE_OF_OTHERS = 0.4
 
@@ -38,16 +38,16 @@ class InfillBody:
     stream: bool = field(False, "Send the reply as server-sent events.")
 
 
-async def infill(call: Call[InfillBody]) -> Response:
+async def infill(call: HTTPCall[InfillBody]) -> Response:
     """Fills in the middle. An `n_predict` of 0 only warms the cache."""
     generation = await Generation.prepare(call, lambda: _requests(call))
     if call.body.stream:
-        return await _stream(generation)
-    replies = [_reply(generation, choice) for choice in await generation.collect()]
-    return JSONResponse(replies if len(replies) > 1 else replies[0], headers=generation.headers)
+        return await _stream(call, generation)
+    replies = [_reply(call, generation, choice) for choice in await generation.collect()]
+    return whole_reply(generation, replies if len(replies) > 1 else replies[0])
 
 
-def _requests(call: Call[InfillBody]) -> list[Request]:
+def _requests(call: HTTPCall[InfillBody]) -> list[Request]:
     body, first = call.body, call.options({"temperature": 0})
     if first.logprobs is not None:
         raise InvalidValueError("/infill has no logprobs; /v1/completions has, and takes a suffix.", "logprobs")
@@ -66,7 +66,7 @@ def _requests(call: Call[InfillBody]) -> list[Request]:
     return [Request(body.input_prefix + body.prompt, options, body.input_suffix, editor=editor) for options in choices]
 
 
-async def _stream(generation: Generation) -> Response:
+async def _stream(call: HTTPCall[InfillBody], generation: Generation) -> Response:
     seen: dict[int, list[Event]] = {}
     written: dict[int, int] = {}
 
@@ -76,9 +76,9 @@ async def _stream(generation: Generation) -> Response:
         if event.text:
             yield _progress(generation, event, written[event.index])
         if event.finish_reason:
-            yield _reply(generation, join_events(seen.pop(event.index))[0], content="", tokens=[])
+            yield _reply(call, generation, join_events(seen.pop(event.index))[0], content="", tokens=[])
 
-    return await generation.respond(chunks)
+    return await streamed_reply(generation, chunks)
 
 
 def _progress(generation: Generation, event: Event, written: int) -> Json:
@@ -93,8 +93,8 @@ def _progress(generation: Generation, event: Event, written: int) -> Json:
     }
 
 
-def _reply(generation: Generation, choice: Event, **replaced: Any) -> Json:
-    llm, stream = generation.call.llm, generation.stream_of(choice.index)
+def _reply(call: HTTPCall[InfillBody], generation: Generation, choice: Event, **replaced: Any) -> Json:
+    llm, stream = call.llm, generation.stream_of(choice.index)
     task, usage = stream.task, stream.usage
     sampling = {name: getattr(task.options, name) for name in ("temperature", "top_k", "top_p", "stop")}
     reply = _progress(generation, choice, len(choice.tokens)) | {
@@ -116,7 +116,7 @@ def _reply(generation: Generation, choice: Event, **replaced: Any) -> Json:
         **({"prompt_token_ids": task.prompt} if task.options.return_token_ids else {}),
         **replaced,
     }
-    paths = generation.call.body.response_fields
+    paths = call.body.response_fields
     return {path: value for path in paths if (value := _follow(reply, path)) is not None} if paths else reply
 
 

@@ -7,10 +7,12 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
+import attrs
 import jinja2
 import jinja2.sandbox
 
 from configs.errors import InvalidValueError
+from configs.request import Request
 from llms.text.tokenizer import Tokenizer
 
 PLAIN_TEMPLATE = (
@@ -31,7 +33,17 @@ def end_of_turn(tokenizer: Tokenizer) -> tuple[str, ...]:
     return () if own_template(tokenizer) else ("\n\nUser:",)
 
 
-def render(tokenizer: Tokenizer, messages: Sequence[Mapping[str, str]]) -> str:
+def rendered(request: Request, tokenizer: Tokenizer) -> Request:
+    """Gives a conversation its prompt. Any other request stays as it is."""
+    if not request.messages or request.is_chat:
+        return request
+    options = request.options
+    if options.add_bos_token is None and own_template(tokenizer):  # a template writes the start token itself
+        options = attrs.evolve(options, add_bos_token=False)
+    return attrs.evolve(request, prompt=_render(tokenizer, request.messages), options=options, is_chat=True)
+
+
+def _render(tokenizer: Tokenizer, messages: Sequence[Mapping[str, str]]) -> str:
     """A marker typed in a message comes out escaped, so that it cannot end the turn."""
     escaped = [{**message, "content": tokenizer.escape(message["content"])} for message in messages]
     named = {role: tokenizer.named_token(role) or "" for role in ("bos_token", "eos_token", "pad_token", "unk_token")}

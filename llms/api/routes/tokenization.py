@@ -6,9 +6,10 @@ import attrs
 from starlette.responses import Response
 
 from configs.strict import field
-from llms.api.call import Call, Endpoint
+from llms.api.call import Endpoint, HTTPCall
 from llms.api.responses import JSONResponse
-from llms.text import chat
+from llms.prompts import chat
+from llms.prompts.token_rules import check_ids
 
 
 @attrs.frozen(kw_only=True)
@@ -26,7 +27,7 @@ class DetokenizeBody:
     tokens: tuple[int, ...] = field(attrs.NOTHING, "Token ids.")
 
 
-async def tokenize(call: Call[TokenizeBody]) -> Response:
+async def tokenize(call: HTTPCall[TokenizeBody]) -> Response:
     """Text to token ids."""
     tokenizer, wraps = call.llm.tokenizer, call.body.add_special_tokens
     ids = await asyncio.to_thread(tokenizer.encode, call.body.prompt, markers=True)
@@ -35,19 +36,19 @@ async def tokenize(call: Call[TokenizeBody]) -> Response:
     return JSONResponse({"tokens": ids, "count": len(ids), "max_model_len": call.llm.backend.context_length})
 
 
-async def detokenize(call: Call[DetokenizeBody]) -> Response:
+async def detokenize(call: HTTPCall[DetokenizeBody]) -> Response:
     """Token ids to text."""
-    call.llm.loaded.planner.check_ids("tokens", call.body.tokens)
+    check_ids(call.llm.tokenizer, "tokens", call.body.tokens)
     text = await asyncio.to_thread(call.llm.tokenizer.decode, call.body.tokens)
     return JSONResponse({"prompt": text, "content": text})
 
 
-async def describe(call: Call[None]) -> Response:
+async def describe(call: HTTPCall[None]) -> Response:
     """The special tokens and the chat template."""
     tokenizer = call.llm.tokenizer
     tokens = {role: tokenizer.named_token(role) for role in ("eos_token", "bos_token", "pad_token")}
     # GPT-2's tokenizer names no end token, and only the model's config does.
-    tokens["eos_token"] = tokens["eos_token"] or tokenizer.decode(sorted(call.llm.loaded.planner.stop_ids)[:1]) or None
+    tokens["eos_token"] = tokens["eos_token"] or tokenizer.decode(sorted(call.llm.stop_ids)[:1]) or None
     return JSONResponse(tokens | {"chat_template": chat.own_template(tokenizer) or chat.PLAIN_TEMPLATE})
 
 

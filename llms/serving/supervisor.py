@@ -1,9 +1,7 @@
 """What happens in BentoML's supervisor, before the port opens."""
 
-import ipaddress
 import logging
 import os
-import socket
 import sys
 from types import TracebackType
 
@@ -12,10 +10,10 @@ import click
 from configs.errors import TabstopError
 from configs.generation import GenerationOptions
 from configs.settings import DEFAULT_MODEL, Settings
-from llms.api.guards import is_loopback
-from llms.api.host import ADDRESS_VARIABLE
-from llms.api.keys import Keys
 from llms.base import LLM
+from llms.serving.addresses import claimable_address, is_loopback
+from llms.serving.host import ADDRESS_VARIABLE
+from llms.serving.keys import Keys
 
 logger = logging.getLogger("tabstop")
 
@@ -31,7 +29,7 @@ def prepare_to_serve(is_bento: bool) -> None:
         has_keys = Keys(Settings.from_environment()).required
         if context := click.get_current_context(silent=True):
             host, port = context.params.get("host") or "0.0.0.0", context.params.get("port") or 3000
-            os.environ[ADDRESS_VARIABLE] = _claimable_address(host, port)
+            os.environ[ADDRESS_VARIABLE] = claimable_address(host, port)
             if not has_keys and not is_loopback(host):
                 logger.warning("Listening on %s without an API key: anyone who can reach it can use the model.", host)
         GenerationOptions.resolve({}, {})
@@ -46,18 +44,3 @@ def _report_unless_worker_ended(kind: type[BaseException], error: BaseException,
     """A worker that gives up has said why. The supervisor's own traceback would bury that."""
     if "No active process" not in str(error):
         sys.__excepthook__(kind, error, trace)
-
-
-def _claimable_address(host: str, port: int) -> str:
-    try:
-        ip = ipaddress.ip_address(host)
-        socket.create_server((host, port), family=socket.AF_INET6 if ip.version == 6 else socket.AF_INET).close()
-    except ValueError:
-        raise TabstopError(f"The host must be an IP address such as 127.0.0.1, not {host!r}.") from None
-    except OSError as error:
-        reason = os.strerror(error.errno) if error.errno else error
-        raise TabstopError(
-            f"Cannot listen on {host} port {port} ({reason}); choose another with --host or --port."
-        ) from None
-    shown = "127.0.0.1" if ip.is_unspecified else f"[{host}]" if ip.version == 6 else host
-    return f"http://{shown}:{port}"

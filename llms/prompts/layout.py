@@ -9,7 +9,7 @@ import attrs
 from configs.base import Markers, RepositoryFormat
 from configs.errors import InvalidValueError
 from configs.request import Editor, Request
-from llms.engine.planning import Prompt
+from llms.prompts.prompt import Prompt
 from llms.text.tokenizer import Tokenizer
 
 # Text, or a marker's id.

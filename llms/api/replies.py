@@ -1,0 +1,41 @@
+"""Turns a generation into a response."""
+
+import contextlib
+from collections.abc import AsyncGenerator, Callable, Iterable
+from typing import Any
+
+from llms.api.errors import error_body
+from llms.api.responses import EventStream, JSONResponse
+from llms.engine.task import Event
+from llms.serving.generation import Generation
+
+
+def whole_reply(generation: Generation, content: Any) -> JSONResponse:
+    return JSONResponse(content, headers=_headers(generation))
+
+
+async def streamed_reply(
+    generation: Generation, chunks: Callable[[Event], Iterable[Any]], closing: Callable[[], Iterable[Any]] = tuple
+) -> EventStream:
+    """Waits for the first event, so that an early failure still gets its own HTTP status."""
+    events = generation.stream()
+    first = await anext(events)
+
+    async def items() -> AsyncGenerator[Any, None]:
+        async with contextlib.aclosing(events):
+            try:
+                event: Event | None = first
+                while event:
+                    for chunk in chunks(event):
+                        yield chunk
+                    event = await anext(events, None)
+                for chunk in closing():
+                    yield chunk
+            except Exception as error:
+                yield error_body(error)
+
+    return EventStream(items(), _headers(generation))
+
+
+def _headers(generation: Generation) -> dict[str, str]:
+    return {"x-tabstop-truncated": "true"} if generation.truncated else {}

@@ -1,0 +1,1 @@
+"""From a request to a task, behind one call: `Preparer.prepare`."""

@@ -1,0 +1,43 @@
+"""How long a prompt and its reply may be."""
+
+from collections.abc import Sequence
+
+import attrs
+
+from configs.errors import ContextLengthError
+from configs.generation import GenerationOptions
+from llms.prompts.prompt import Prompt
+
+
+def total_length(options: GenerationOptions, context_length: int) -> int:
+    """The most tokens in the prompt and the reply together."""
+    return min(options.truncation_length or context_length, context_length)
+
+
+def prompt_room(options: GenerationOptions, context_length: int) -> int:
+    """The tokens that `truncation_length` leaves for the prompt. A reply that would leave it nothing gets half."""
+    limit = total_length(options, context_length)
+    return limit - (options.max_tokens if 0 <= options.max_tokens < limit else limit // 2)
+
+
+def reply_room(prompt: Prompt, options: GenerationOptions, context_length: int) -> int:
+    """A prompt that fills the context still predicts one token."""
+    return max(1, total_length(options, context_length) - len(prompt.ids))
+
+
+def require_fit(prompt: Prompt, context_length: int) -> None:
+    if (needed := max(len(prompt.ids), len(prompt.encoder_ids or ()))) > context_length:
+        raise ContextLengthError(needed, context_length)
+
+
+def truncate(prompt: Prompt, options: GenerationOptions, context_length: int, encoder_lead: int) -> Prompt:
+    ids = _keep_end(prompt.ids, prompt.lead, prompt_room(options, context_length))
+    encoder_ids = prompt.encoder_ids and _keep_end(
+        prompt.encoder_ids, encoder_lead, total_length(options, context_length)
+    )
+    truncated = (ids, encoder_ids) != (prompt.ids, prompt.encoder_ids)
+    return attrs.evolve(prompt, ids=ids, encoder_ids=encoder_ids, truncated=truncated)
+
+
+def _keep_end(ids: Sequence[int], lead: int, count: int) -> Sequence[int]:
+    return ids if len(ids) <= max(count, lead + 1) else [*ids[:lead], *ids[-max(1, count - lead) :]]

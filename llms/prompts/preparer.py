@@ -1,0 +1,114 @@
+"""Checks a request against a model, and turns it into a task."""
+
+import functools
+from collections.abc import Iterable, Sequence
+from typing import Protocol
+
+import attrs
+
+from configs.base import ModelConfig
+from configs.generation import GenerationOptions
+from configs.request import LogitsProcessor, Request
+from configs.settings import Settings
+from llms.engine.task import Task
+from llms.prompts import chat, limits
+from llms.prompts.building import PromptBuilder
+from llms.prompts.editor_requests import EditorRequests
+from llms.prompts.layout import Layout
+from llms.prompts.prompt import Prompt
+from llms.prompts.token_rules import TokenRules, check_ids
+from llms.text.filters import BlankLines, StopStrings, TextFilter
+
+
+class Hooks(Protocol):
+    """A family's say in a request. `LLM` describes each."""
+
+    def apply_conventions(self, request: Request) -> Request: ...
+
+    def preprocess(self, prompt: str, options: GenerationOptions) -> str: ...
+
+    def postprocess(self, options: GenerationOptions) -> TextFilter | None: ...
+
+    def logits_processors(self, options: GenerationOptions) -> Sequence[LogitsProcessor]: ...
+
+
+class Preparer:
+    """One for each loaded model. Any thread may call it."""
+
+    def __init__(
+        self,
+        layout: Layout,
+        stop_ids: frozenset[int],
+        *,
+        families: Iterable[ModelConfig],
+        settings: Settings,
+        context_length: int,
+        editor_context: int,
+    ) -> None:
+        self._tokenizer, self._settings, self._context_length = layout.tokenizer, settings, context_length
+        self._editor_requests = EditorRequests(families)
+        self._builder = PromptBuilder(layout, editor_context, context_length)
+        self._rules = TokenRules(layout.tokenizer, stop_ids)
+
+    def prepare(self, request: Request, hooks: Hooks) -> Task:
+        sent = chat.rendered(request, self._tokenizer)
+        if not isinstance(sent.prompt, str):
+            check_ids(self._tokenizer, "prompt", sent.prompt)
+        request = hooks.apply_conventions(self._editor_requests.recognise(sent))
+        if isinstance(request.prompt, str):
+            request = attrs.evolve(request, prompt=hooks.preprocess(request.prompt, request.options))
+        prompt = self._builder.build(request)
+        check_ids(self._tokenizer, "prompt", [*prompt.ids, *(prompt.encoder_ids or ())])
+
+        options, echo_from = request.options, _echo_from(request, prompt)
+        room = limits.reply_room(prompt, options, self._context_length)
+        text_starts_at = len(prompt.ids) if echo_from is None else echo_from
+        return Task(
+            prompt=prompt.ids,
+            encoder_ids=prompt.encoder_ids,
+            taken_back=prompt.taken_back,
+            truncated=prompt.truncated,
+            options=options,
+            seed=options.draw_seed(),
+            salt=options.cache_salt,
+            max_tokens=room if options.max_tokens < 0 else min(options.max_tokens, room),
+            max_length=len(prompt.ids) + room,
+            max_time=min(
+                (each for each in (options.max_time, self._settings.max_time) if each is not None), default=None
+            ),
+            stop_ids=self._rules.stop_ids(options, prompt),
+            banned_ids=self._rules.banned_ids(options),
+            bias=self._rules.bias(options),
+            echo_from=echo_from,
+            first_offset=self._first_offset(sent),
+            starts_text=not prompt.taken_back and text_starts_at <= prompt.lead,
+            urgent=prompt.is_fitted,
+            speculation=self._settings.speculation,
+            filters=functools.partial(self._filters, request, prompt, hooks),
+            logits_processors=(*hooks.logits_processors(options), *request.logits_processors),
+            stopping_criteria=request.stopping_criteria,
+        )
+
+    def _first_offset(self, sent: Request) -> int:
+        """Offsets count from the start of the prompt as it was sent."""
+        if sent.options.echo:
+            return 0
+        return len(sent.prompt if isinstance(sent.prompt, str) else self._tokenizer.decode(sent.prompt))
+
+    def _filters(self, request: Request, prompt: Prompt, hooks: Hooks) -> list[TextFilter]:
+        """New ones for one reply, in the order in which they act."""
+        options = request.options
+        stops = (*options.stop, *(chat.end_of_turn(self._tokenizer) if request.is_chat else ()))
+        chain = (
+            hooks.postprocess(options),
+            StopStrings(stops) if stops else None,
+            BlankLines() if options.stop_at_blank_line else None,
+            *prompt.endings(),
+        )
+        return [each for each in chain if isinstance(each, TextFilter)]
+
+
+def _echo_from(request: Request, prompt: Prompt) -> int | None:
+    if request.continuation:
+        return len(prompt.ids) - prompt.scored
+    return prompt.lead if request.options.echo else None
