@@ -143,6 +143,11 @@ class GenerationOptions:
         return self.num_beams > 1 or self.penalty_alpha > 0
 
     @property
+    def width(self) -> int:
+        """How many sequences the request decodes."""
+        return max(self.n, self.best_of or 1, self.num_beams)
+
+    @property
     def greedy(self) -> bool:
         return self.do_sample is False or self.temperature < _COLDEST
 

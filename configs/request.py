@@ -1,11 +1,15 @@
 """The one request type. Every route and every Python call makes one."""
 
-from collections.abc import Callable, Mapping
+import enum
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
 import attrs
 
 from configs.generation import GenerationOptions
+
+# A request for more sequences than this is a batch, whoever sends it.
+MAX_KEYSTROKE_WIDTH = 8
 
 # In transformers' form: `(input_ids, scores)`, each with a batch of one.
 LogitsProcessor = Callable[[Any, Any], Any]
@@ -42,6 +46,23 @@ class Editor:
     truncated: bool = False
 
 
+class Priority(enum.Enum):
+    KEYSTROKE = enum.auto()
+    """Someone is typing and waits for it. It goes first, for a short while."""
+    NORMAL = enum.auto()
+    IDLE = enum.auto()
+    """Nobody waits for it. It runs only while there is nothing else to do."""
+
+
+@attrs.frozen
+class Owner:
+    """Whose share of the model a request uses. Keys share the model evenly, and a key's calls share the key's part."""
+
+    key: Hashable = None
+    call: Hashable = None
+    """The same for all the prompts that a client sent together. By default a request is a call of its own."""
+
+
 @attrs.frozen
 class Request:
     prompt: str | tuple[int, ...]
@@ -57,3 +78,6 @@ class Request:
     stopping_criteria: tuple[StoppingCriterion, ...] = ()
     messages: tuple[Mapping[str, str], ...] = ()
     """A conversation, each part with a `role` and its `content`. The model's chat template makes the prompt of it."""
+    priority: Priority | None = None
+    """By default an editor's request for a few suggestions is a keystroke, and any other is normal."""
+    owner: Owner = Owner()

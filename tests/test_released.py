@@ -23,6 +23,8 @@ import httpx
 import pytest
 import torch
 from click.testing import CliRunner
+from llms.editor.layout import EncoderLayout, Layout
+from llms.engine.planning import Prompt
 from prometheus_client.parser import text_string_to_metric_families
 
 import llms
@@ -35,8 +37,6 @@ from llms import LLM, Event, Qwen2, TextFilter, Token, Usage
 from llms.backends.base import Backend, Output, Span
 from llms.backends.decoder import Decoder, DecoderShape, Layer, Linear, Norm, NotNativeError, Rotary
 from llms.cli.main import main
-from llms.editor.layout import EncoderLayout, Layout
-from llms.engine.planning import Prompt
 from llms.store.checkpoint import Checkpoint, Description
 from llms.text.tokenizer import Tokenizer
 

@@ -15,7 +15,8 @@ from llms.engine.jobs.base import Job
 from llms.engine.jobs.beam import BeamJob
 from llms.engine.jobs.choices import SamplingJob
 from llms.engine.jobs.contrastive import ContrastiveJob
-from llms.engine.scheduler import Scheduler, Work
+from llms.engine.scheduler import Scheduler
+from llms.engine.sequence import Work
 from llms.engine.stream import Stream
 from llms.engine.task import Deliver, Occupancy, Task
 from llms.text.tokenizer import Tokenizer

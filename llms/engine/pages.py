@@ -93,11 +93,14 @@ class PageCache:
             else:
                 self._empty.append(self._clear(page))
 
+    def must_copy(self, pages: list[Page], start: int) -> bool:
+        """Whether writing position `start` would spoil a page that is shared, or that holds later tokens."""
+        index, offset = divmod(start, self.size)
+        return offset > 0 and (pages[index].users > 1 or len(pages[index].tokens) > offset)
+
     def reserve(self, pages: list[Page], start: int, stop: int) -> bool:
         """Makes `pages` ready for positions `start` to `stop` to be written. False if there are too few."""
-        index, offset = divmod(start, self.size)
-        must_copy = offset and (pages[index].users > 1 or len(pages[index].tokens) > offset)
-        if must_copy and not self._make_private(pages, index, offset):
+        if self.must_copy(pages, start) and not self._make_private(pages, *divmod(start, self.size)):
             return False
         if (missing := self.needed_for(stop) - len(pages)) > self.available:
             return False

@@ -1,100 +1,68 @@
-"""Decides which tokens of which sequences each step runs. It holds no tensors."""
+"""Decides which tokens of the running sequences each step computes. It holds no tensors.
 
-import bisect
+A step has a budget of rows, one for each token. It is the keystrokes' turn, or the others', or else idle work's.
+"""
+
+import collections
 import itertools
 import math
 import operator
 import time
-from collections.abc import Hashable
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import attrs
+from more_itertools import roundrobin
 
+from configs.request import Priority
 from llms.backends.base import Backend
-from llms.engine.pages import Page, PageCache
+from llms.engine.admission import Admission
+from llms.engine.pages import PageCache
+from llms.engine.sequence import Sequence, Work, arrival, by_call, by_key, in_turns
 
-MAX_RUNNING = 64
-# A prompt that waits a step counts as this many tokens shorter, so a long one is never starved.
-_AGEING = 16
-# For this long after a keystroke's reply, another is likely.
-_TYPING_SECONDS = 2
+# A keystroke goes first in this many steps, which is enough for a line of code. Then it counts as normal.
+KEYSTROKE_STEPS = 24
+# While other work waits, keystrokes get this many rows for each one of its rows.
+KEYSTROKE_WEIGHT = 3
+# They may run ahead of that share by this many full steps.
+KEYSTROKE_BURST = 4
+# For this long after a keystroke, another is likely.
+TYPING_SECONDS = 2
 
-
-@attrs.define(eq=False, kw_only=True)
-class Sequence:
-    id: int
-    request: int
-    """Requests are numbered as they arrive."""
-    tokens: list[int]
-    logits_from: int
-    """The first position whose logits are still wanted. The cache keeps no logits, so reuse stops here."""
-    salt: Hashable = ""
-    urgent: bool = False
-    """Someone is typing and waits for it."""
-    draft: list[int] = attrs.Factory(list)
-    """A guess at the next tokens, to check in the next step."""
-    computed: int = 0
-    pages: list[Page] = attrs.Factory(list)
-    steps_waited: int = 0
-
-    @property
-    def remaining(self) -> int:
-        return len(self.tokens) - self.computed
-
-    @property
-    def runnable(self) -> bool:
-        """False while a search waits for the sequence's siblings."""
-        return self.logits_from < len(self.tokens)
-
-
-@attrs.frozen
-class Work:
-    sequence: Sequence
-    start: int
-    stop: int
-    draft: tuple[int, ...] = ()
-
-
-_age = operator.attrgetter("request", "id")
-
-
-def _answers_keystroke(batch: dict[Sequence, Work]) -> bool:
-    return any(sequence.urgent and work.stop == len(sequence.tokens) for sequence, work in batch.items())
+Batch = dict[Sequence, Work]
 
 
 class Scheduler:
-    def __init__(self, backend: Backend) -> None:
-        self._backend = backend
+    def __init__(self, backend: Backend, clock: Callable[[], float] = time.monotonic) -> None:
+        self._backend, self._clock = backend, clock
         self.cache = PageCache(backend.page_count, backend.page_size, backend.copy_page) if backend.page_count else None
+        self._admission = Admission(backend, self.cache)
         self._ids = itertools.count()
-        self.running: list[Sequence] = []
-        self.waiting: list[Sequence] = []
-        """Oldest first. These hold no pages."""
+        self._step = 0
         self._typed_at = -math.inf
+        self._keystroke_debt = 0
+        """The rows by which keystrokes are ahead of their share."""
 
-    def add(
-        self, request: int, tokens: list[int], logits_from: int, salt: Hashable = "", urgent: bool = False
-    ) -> Sequence:
-        sequence = Sequence(
-            id=next(self._ids), request=request, tokens=tokens, logits_from=logits_from, salt=salt, urgent=urgent
-        )
-        bisect.insort(self.waiting, sequence, key=_age)
+    @property
+    def running(self) -> list[Sequence]:
+        return self._admission.running
+
+    @property
+    def waiting(self) -> list[Sequence]:
+        return self._admission.waiting
+
+    def add(self, **fields: Any) -> Sequence:
+        """Takes the fields of a `Sequence`."""
+        self._admission.add(sequence := Sequence(id=next(self._ids), last_step=self._step, **fields))
         return sequence
 
     def fork(self, parent: Sequence) -> Sequence:
-        pages = parent.pages[: self.cache.needed_for(parent.computed)] if self.cache else []
-        child = attrs.evolve(parent, id=next(self._ids), tokens=list(parent.tokens), pages=pages, draft=[])
-        if parent in self.waiting:
-            bisect.insort(self.waiting, child, key=_age)
-            return child
-        self._backend.fork(parent.id, child.id)
-        if self.cache:
-            self.cache.hold(pages)
-        self.running.append(child)
+        child = attrs.evolve(parent, id=next(self._ids), tokens=list(parent.tokens), pages=[], draft=[])
+        self._admission.add_fork(child, parent)
         return child
 
     def retire(self, sequence: Sequence) -> None:
-        (self.running if sequence in self.running else self.waiting).remove(sequence)
-        self._let_go(sequence)
+        self._admission.remove(sequence)
 
     def record(self, sequence: Sequence, stop: int) -> None:
         """Notes that the sequence has run up to position `stop`."""
@@ -104,116 +72,119 @@ class Scheduler:
         sequence.computed = stop
 
     def schedule(self) -> list[Work]:
-        self._admit()
-        runnable = [sequence for sequence in self.running if sequence.runnable]
-        for sequence in runnable:
-            self._reuse(sequence)
-            sequence.steps_waited += 1
-        decoding = sorted((each for each in runnable if each.remaining == 1), key=lambda each: -each.steps_waited)
-        reading = sorted(
-            (each for each in runnable if each.remaining > 1),
-            key=lambda each: each.remaining - _AGEING * each.steps_waited,
-        )
-
-        batch: dict[Sequence, Work] = {}
-        budget, trickle = self._backend.step_tokens, max(1, self._backend.step_tokens // 8 - 1)
-        for sequence in decoding[: max(1, budget - trickle) if reading else budget]:
-            self._include(batch, sequence, 1)
-        self._add_prompts(batch, reading, trickle)
-        self._add_drafts(batch, budget)
-        if _answers_keystroke(batch):
-            self._typed_at = time.monotonic()
+        self._admission.update()
+        self._step += 1
+        ready = sorted((each for each in self.running if each.runnable), key=operator.attrgetter("last_step"))
+        awaited = [each for each in ready if each.priority is not Priority.IDLE]
+        keystrokes = [each for each in awaited if each.priority is Priority.KEYSTROKE]
+        # One that is nearly all cached does not wait for another that opens a file.
+        in_front = [each for each in keystrokes if each.remaining <= self._short_step] or keystrokes
+        others = [each for each in awaited if each not in in_front]
+        if not awaited:
+            batch = self._deal(ready, self._short_step)
+        elif in_front and (not others or self._keystroke_debt < KEYSTROKE_BURST * self._backend.step_tokens):
+            batch = self._keystrokes_turn(in_front, others)
+        else:
+            batch = self._others_turn(in_front, others)
+        for sequence in batch:
+            sequence.last_step = self._step
         return list(batch.values())
 
-    def _add_prompts(self, batch: dict[Sequence, Work], reading: list[Sequence], trickle: int) -> None:
-        room = self._backend.step_tokens - len(batch)
-        if time.monotonic() - self._typed_at < _TYPING_SECONDS:
-            # The next keystroke will have to wait for the step that is under way.
-            room = min(room, max(1, self._backend.step_tokens // 4))
-        for sequence in reading:
-            if _answers_keystroke(batch):
-                # The step stays short. Only a prompt that ends in it, as a keystroke does, gets the whole trickle.
-                room = min(room, trickle if sequence.remaining <= trickle else max(1, trickle // 5))
-            if room and not self._follows_another(batch, sequence):
-                self._include(batch, sequence, count := min(room, sequence.remaining))
-                room -= count if sequence in batch else 0
+    # Sizes of steps, in rows
 
-    def _admit(self) -> None:
-        if not any(sequence.runnable for sequence in self.running):
-            for sequence in list(self.running) if self._lacks_room() else ():
-                self._preempt(sequence)
-        for sequence in [sequence for sequence in self.waiting if sequence.runnable]:
-            if sum(each.runnable for each in self.running) >= MAX_RUNNING:
-                return
-            self._reuse(sequence)
-            if self.running and self._lacks_room(sequence):
-                self._let_go(sequence)
-                return
-            self.waiting.remove(sequence)
-            self.running.append(sequence)
+    @property
+    def _short_step(self) -> int:
+        """A request that arrives must wait for the step that is under way. This one is soon over."""
+        return max(1, self._backend.step_tokens // 4)
 
-    def _lacks_room(self, newcomer: Sequence | None = None) -> bool:
-        """Whether the free pages are too few for the prompts under way and one more, by default the next in line."""
-        newcomer = newcomer or next((sequence for sequence in self.waiting if sequence.runnable), None)
-        if not (cache := self.cache) or not newcomer:
-            return False
-        missing = (cache.needed_for(len(each.tokens)) - len(each.pages) for each in (*self.running, newcomer))
-        return sum(max(0, count) for count in missing) > cache.available
+    @property
+    def _smallest_step(self) -> int:
+        """Fewer rows than this save no time, since the weights are read anyway."""
+        return max(1, min(self._backend.cheap_tokens, self._backend.step_tokens) // 3)
 
-    def _reuse(self, sequence: Sequence) -> None:
-        if self.cache and sequence.computed < sequence.logits_from:
-            pages, length = self.cache.match(sequence.salt, sequence.tokens, sequence.logits_from)
-            if length > sequence.computed:
-                self.cache.hold(pages)
-                self.cache.release(sequence.pages)
-                sequence.pages, sequence.computed = pages, length
+    @property
+    def _budget(self) -> int:
+        is_typing = self._clock() - self._typed_at < TYPING_SECONDS
+        return self._short_step if is_typing else self._backend.step_tokens
 
-    def _follows_another(self, batch: dict[Sequence, Work], sequence: Sequence) -> bool:
-        """Whether this step already computes the sequence's next page of tokens, which it can then reuse."""
-        if not self.cache or sequence.computed >= sequence.logits_from:
+    # Turns
+
+    def _keystrokes_turn(self, in_front: list[Sequence], others: list[Sequence]) -> Batch:
+        if any(each.steps_in_front == 0 and each.remaining <= self._short_step for each in in_front):
+            self._typed_at = self._clock()
+        batch = self._deal(in_front, self._budget)
+        self._add_drafts(batch)
+        self._keystroke_debt = self._keystroke_debt + self._cost(batch) if others else 0
+        for sequence in batch:
+            sequence.steps_in_front += 1
+            if sequence.steps_in_front == KEYSTROKE_STEPS:
+                sequence.priority = Priority.NORMAL
+        return batch | self._deal(others, self._smallest_step - _rows(batch))
+
+    def _others_turn(self, in_front: list[Sequence], others: list[Sequence]) -> Batch:
+        batch = self._deal(others, budget := self._budget)
+        self._keystroke_debt = max(0, self._keystroke_debt - KEYSTROKE_WEIGHT * self._cost(batch))
+        batch |= self._deal(in_front, budget - _rows(batch))
+        self._add_drafts(batch)
+        return batch
+
+    def _cost(self, batch: Batch) -> int:
+        return max(_rows(batch), self._smallest_step)
+
+    # Filling a step
+
+    def _deal(self, sequences: list[Sequence], budget: int) -> Batch:
+        """Deals rows out to the keys, one at a time. `sequences` starts with those that have waited longest."""
+        dealt = collections.Counter[Sequence]()
+        turns = roundrobin(*(self._turns_within_key(own, dealt) for own in by_key(sequences)))
+        for sequence in itertools.islice(turns, max(0, budget)):
+            dealt[sequence] += 1
+        works = (Work(each, each.computed, each.computed + rows) for each, rows in dealt.items())
+        return {work.sequence: work for work in works if self._reserve(work)}
+
+    def _turns_within_key(self, sequences: list[Sequence], dealt: collections.Counter[Sequence]) -> Iterator[Sequence]:
+        """Three queues take turns: decode, the call with the least left to prefill, and the oldest prompt."""
+        decoding = list(in_turns(each for each in sequences if each.remaining == 1))
+        oldest = sorted((each for each in sequences if each.remaining > 1), key=arrival)
+        calls = sorted(by_call(oldest), key=lambda call: sum(each.remaining for each in call))
+        shortest = [each for call in calls for each in call]
+        queues = sorted(filter(None, (decoding, shortest, oldest)), key=lambda queue: queue[0].last_step)
+        return roundrobin(*(self._one_by_one(queue, dealt) for queue in queues))
+
+    def _one_by_one(self, queue: list[Sequence], dealt: collections.Counter[Sequence]) -> Iterator[Sequence]:
+        """Asks for rows for each sequence until it has all that it needs."""
+        for sequence in queue:
+            if sequence in dealt or not any(self._can_reuse(sequence, other) for other in dealt):
+                while dealt[sequence] < sequence.remaining:
+                    yield sequence
+
+    def _can_reuse(self, sequence: Sequence, other: Sequence) -> bool:
+        """Whether `other` is about to compute the sequence's next page of tokens."""
+        if not self.cache or other.computed != sequence.computed or sequence.computed >= sequence.logits_from:
             return False
         stop = min(sequence.logits_from, sequence.computed + self.cache.size)
-        return any(
-            work.start == sequence.computed
-            and other.salt == sequence.salt
-            and other.tokens[:stop] == sequence.tokens[:stop]
-            for other, work in batch.items()
-        )
+        return other.salt == sequence.salt and other.tokens[:stop] == sequence.tokens[:stop]
 
-    def _include(self, batch: dict[Sequence, Work], sequence: Sequence, count: int) -> None:
-        if sequence not in self.running:
-            return
-        start = sequence.computed
-        while self.cache and not self.cache.reserve(sequence.pages, start, start + count):
-            victims = [other for other in self.running if _age(other) > _age(sequence) or not other.runnable]
-            if not victims:
-                return
-            victim = max(victims, key=_age)
-            batch.pop(victim, None)
-            self._preempt(victim)
-        batch[sequence] = Work(sequence, start, start + count)
-        sequence.steps_waited = 0
-
-    def _add_drafts(self, batch: dict[Sequence, Work], budget: int) -> None:
-        """Drafts get only rows that are nearly free, and never cost another sequence its pages.
-
-        One sequence gains from its draft while all wait for it, so the fuller the batch, the shorter the drafts.
-        """
-        rows = sum(work.stop - work.start for work in batch.values())
-        room = min(min(budget, self._backend.cheap_tokens) - rows, self._backend.cheap_tokens // max(1, len(batch)) - 1)
+    def _add_drafts(self, batch: Batch) -> None:
+        """Drafts get only rows that are nearly free, and only pages that no sequence holds."""
         drafting = [work for each, work in batch.items() if each.draft and work.stop == len(each.tokens)]
+        if not drafting or not self.cache:
+            return
+        cheap_rows = min(self._backend.cheap_tokens, self._backend.step_tokens)
+        unused = cheap_rows - _rows(batch)
+        # One sequence gains from its draft while all wait for it, so the fuller the batch, the shorter the drafts.
+        worthwhile = self._backend.cheap_tokens // len(batch) - 1
+        spare = max(0, min(unused, worthwhile))
         for place, work in enumerate(drafting):
-            draft = tuple(work.sequence.draft[: max(0, room // (len(drafting) - place))])
-            if draft and self.cache and self.cache.reserve(work.sequence.pages, work.start, work.stop + len(draft)):
-                batch[work.sequence] = attrs.evolve(work, draft=draft)
-                room -= len(draft)
+            share = spare // (len(drafting) - place)
+            longer = attrs.evolve(work, draft=tuple(work.sequence.draft[:share]))
+            if longer.draft and self._reserve(longer):
+                batch[work.sequence] = longer
+                spare -= len(longer.draft)
 
-    def _preempt(self, sequence: Sequence) -> None:
-        self.retire(sequence)
-        bisect.insort(self.waiting, sequence, key=_age)
+    def _reserve(self, work: Work) -> bool:
+        return not self.cache or self.cache.reserve(work.sequence.pages, work.start, work.start + work.rows)
 
-    def _let_go(self, sequence: Sequence) -> None:
-        if self.cache:
-            self.cache.release(sequence.pages)
-        self._backend.release(sequence.id)
-        sequence.pages, sequence.computed = [], 0
+
+def _rows(batch: Batch) -> int:
+    return sum(work.rows for work in batch.values())

@@ -7,7 +7,7 @@ from typing import Literal
 import attrs
 
 from configs.generation import GenerationOptions
-from configs.request import LogitsProcessor, StoppingCriterion
+from configs.request import LogitsProcessor, Owner, Priority, StoppingCriterion
 from llms.text.filters import TextFilter
 
 FinishReason = Literal["stop", "length"]
@@ -38,7 +38,8 @@ class Task:
     max_length: int = sys.maxsize
     """The most tokens in the prompt and the reply together."""
     truncated: bool = False
-    urgent: bool = False
+    priority: Priority = Priority.NORMAL
+    owner: Owner = Owner()
     speculation: bool = False
     max_time: float | None = None
     filters: Callable[[], Sequence[TextFilter]] = tuple

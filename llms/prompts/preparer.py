@@ -8,7 +8,7 @@ import attrs
 
 from configs.base import ModelConfig
 from configs.generation import GenerationOptions
-from configs.request import LogitsProcessor, Request
+from configs.request import MAX_KEYSTROKE_WIDTH, LogitsProcessor, Priority, Request
 from configs.settings import Settings
 from llms.engine.task import Task
 from llms.prompts import chat, limits
@@ -82,7 +82,8 @@ class Preparer:
             echo_from=echo_from,
             first_offset=self._first_offset(sent),
             starts_text=not prompt.taken_back and text_starts_at <= prompt.lead,
-            urgent=prompt.is_fitted,
+            priority=_priority(request),
+            owner=request.owner,
             speculation=self._settings.speculation,
             filters=functools.partial(self._filters, request, prompt, hooks),
             logits_processors=(*hooks.logits_processors(options), *request.logits_processors),
@@ -106,6 +107,13 @@ class Preparer:
             *prompt.endings(),
         )
         return [each for each in chain if isinstance(each, TextFilter)]
+
+
+def _priority(request: Request) -> Priority:
+    options = request.options
+    # An editor's request for no tokens only warms the cache.
+    is_keystroke = request.editor is not None and options.max_tokens != 0 and options.width <= MAX_KEYSTROKE_WIDTH
+    return request.priority or (Priority.KEYSTROKE if is_keystroke else Priority.NORMAL)
 
 
 def _echo_from(request: Request, prompt: Prompt) -> int | None:

@@ -13,7 +13,8 @@ from collections.abc import AsyncGenerator, Callable, Sequence
 import attrs
 
 from configs.errors import GenerationError, InvalidValueError
-from configs.request import Request
+from configs.generation import GenerationOptions
+from configs.request import MAX_KEYSTROKE_WIDTH, Owner, Priority, Request
 from llms.base import LLM
 from llms.engine.stream import Stream
 from llms.engine.task import Event, Usage, join_events
@@ -51,9 +52,7 @@ class Generation:
         """Checks every request before any of them starts."""
 
         def check_and_tokenise() -> Generation:
-            requests = [_salted(request, call.key) for request in _seeded(make_requests())]
-            widths = (max(each.options.n, each.options.best_of or 1, each.options.num_beams) for each in requests)
-            require_few_sequences(sum(widths))
+            requests = _owned(_seeded(make_requests()), call.key)
             return cls(call, [call.llm.answer(each) for each in requests])
 
         # On a thread, so that a large prompt stalls no other stream.
@@ -148,7 +147,16 @@ def _seeded(requests: Sequence[Request]) -> Sequence[Request]:
     ]
 
 
-def _salted(request: Request, key: Key | None) -> Request:
-    if key is None:
-        return request
-    return attrs.evolve(request, options=attrs.evolve(request.options, cache_salt=key.salt(request.options.cache_salt)))
+def _owned(requests: Sequence[Request], key: Key | None) -> list[Request]:
+    """Together they use one call's share of the model, and only their key's cache."""
+    width = sum(request.options.width for request in requests)
+    require_few_sequences(width)
+    owner, priority = Owner(key, call=object()), Priority.NORMAL if width > MAX_KEYSTROKE_WIDTH else None
+    return [
+        attrs.evolve(request, options=_salted(request.options, key), owner=owner, priority=priority)
+        for request in requests
+    ]
+
+
+def _salted(options: GenerationOptions, key: Key | None) -> GenerationOptions:
+    return attrs.evolve(options, cache_salt=key.salt(options.cache_salt)) if key else options

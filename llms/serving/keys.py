@@ -20,7 +20,7 @@ _KEY = r"[!-~]+"
 _LINE = re.compile(rf"([\w.@+-]{{1,64}})(?:\s*[:=]\s*|\s+)({_KEY})(?:\s+#.*)?")
 
 
-@attrs.frozen
+@attrs.frozen(cache_hash=True)
 class Key:
     name: str
     digest: bytes = attrs.field(repr=False)

@@ -26,6 +26,7 @@ def documented(command, **variables):
 def rest():
     with (
         mock.patch("bentoml._internal.cloud.RestApiClient") as kind,
+        mock.patch("logging.config.dictConfig"),  # the command would drop the other tests' log handlers
         mock.patch.object(BentoAPI, "push") as kind.return_value.push,
         BentoMLContainer.bentocloud_client.patch(BentoCloudClient("token", "http://127.0.0.1:9")),
     ):

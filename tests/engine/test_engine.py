@@ -3,15 +3,13 @@ import collections
 import queue
 import threading
 import time
-import types
 
 import pytest
 import torch
 
 from configs.errors import GenerationError, UnavailableError
-from llms.engine.scheduler import Scheduler
 from tests.support import traffic, vocabularies
-from tests.support.engines import END, ScriptedBackend, ids_of, random_logits, reciting, scripted
+from tests.support.engines import END, ids_of, random_logits, reciting, scripted
 
 both = pytest.mark.parametrize("pages", [64, 0], ids=["paged", "not paged"])
 GREEDY = {"temperature": 0, "ignore_eos": True}
@@ -105,13 +103,13 @@ def test_identical_prompts_that_arrive_together_are_read_once():
 
 
 def test_the_youngest_request_gives_up_its_pages():
-    with scripted(pages=8) as driver:
-        traffic.play(driver, [visit([1] * 8, max_tokens=20), visit([2] * 8, max_tokens=20)])
+    with scripted(pages=16) as driver:
+        traffic.play(driver, [visit([1] * 8, max_tokens=50), visit([2] * 8, max_tokens=50)])
     positions = collections.defaultdict(list)
     for span in (span for step in driver.backend.steps for span in step):
         positions[span.sequence] += range(span.position, span.position + len(span.tokens))
-    assert positions[0] == list(range(27))
-    assert len(positions[1]) > 27
+    assert positions[0] == list(range(57))
+    assert len(positions[1]) > 57
 
 
 @both
@@ -220,25 +218,3 @@ def test_samples_follow_the_distribution(options):
         ]
     found = torch.bincount(torch.tensor(drawn), minlength=len(logits)) / len(drawn)
     torch.testing.assert_close(found, expected / expected.sum(), atol=0.03, rtol=0)
-
-
-def test_a_long_prompt_makes_way_for_a_typist_and_speeds_up_afterwards(monkeypatch):
-    clock = [0.0]
-    monkeypatch.setattr("llms.engine.scheduler.time", types.SimpleNamespace(monotonic=lambda: clock[0]))
-    scheduler = Scheduler(ScriptedBackend(pages=200, step_tokens=96))
-
-    def step():
-        plan = scheduler.schedule()
-        for work in plan:
-            scheduler.record(work.sequence, work.stop)
-        return [work.stop - work.start for work in plan]
-
-    scheduler.add(0, [1] * 600, logits_from=599)
-    assert step() == [96]
-    keystrokes = [scheduler.add(n, [n] * 4, logits_from=3, urgent=True) for n in (2, 3)]
-    assert step() == [4, 4, 2]
-    for keystroke in keystrokes:
-        scheduler.retire(keystroke)
-    assert step() == [24]
-    clock[0] += 3
-    assert step() == [96]

@@ -6,7 +6,7 @@ import random
 import torch
 
 from configs.generation import GenerationOptions
-from configs.request import Request
+from configs.request import Owner, Request
 from configs.settings import Settings
 from llms.backends.base import Backend, Output, Span
 from llms.engine.loop import Engine
@@ -110,8 +110,9 @@ class Driver:
             editor_context=length,
         )
 
-    def stream(self, ids, processors=(), **options):
-        request = Request(tuple(ids), GenerationOptions.resolve({}, options), logits_processors=tuple(processors))
+    def stream(self, ids, processors=(), priority=None, key=None, **options):
+        options = GenerationOptions.resolve({}, options)
+        request = Request(tuple(ids), options, logits_processors=tuple(processors), priority=priority, owner=Owner(key))
         return Stream(self.engine, self._preparer.prepare(request, NoHooks()))
 
     def run(self, ids, **options):

@@ -4,6 +4,7 @@ import threading
 
 from hypothesis import strategies as st
 
+from configs.request import Priority
 from llms.engine.task import join_events
 
 _STEMS = [[7 + (3 * index + stem) % 5 for index in range(70)] for stem in range(2)]
@@ -28,6 +29,8 @@ def visits(draw, kinds=_KINDS):
             "seed": draw(st.integers(0, 3)),
             "logprobs": 2,
             "ignore_eos": True,
+            "priority": draw(st.sampled_from(Priority)),
+            "key": draw(st.sampled_from("ab")),
             **draw(st.sampled_from(kinds)),
         },
         "arrives": draw(st.integers(0, 20)),

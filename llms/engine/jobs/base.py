@@ -10,7 +10,8 @@ from configs.errors import GenerationError, InvalidValueError
 from llms.engine import rows
 from llms.engine.adjustments import Adjuster
 from llms.engine.reply import Reply
-from llms.engine.scheduler import Scheduler, Sequence, Work
+from llms.engine.scheduler import Scheduler
+from llms.engine.sequence import Sequence, Work
 from llms.engine.task import Deliver, FinishReason, Task, Token, Usage
 from llms.text.tokenizer import Tokenizer
 
@@ -74,8 +75,16 @@ class Job(abc.ABC):
             unscored = task.prompt[task.echo_from : None if task.options.logprobs is None else 1]
             self._echoed = [self._describe(token) for token in unscored]
             last = task.echo_from + len(self._echoed) - 1
-        logits_from = 0 if self.wants_hidden else last
-        self._sequences.append(self._scheduler.add(self.number, list(task.prompt), logits_from, task.salt, task.urgent))
+        sequence = self._scheduler.add(
+            request=self.number,
+            tokens=list(task.prompt),
+            logits_from=0 if self.wants_hidden else last,
+            max_length=min(task.max_length, len(task.prompt) + len(task.taken_back) + task.max_tokens),
+            salt=task.salt,
+            priority=task.priority,
+            owner=task.owner,
+        )
+        self._sequences.append(sequence)
 
     def accept(self, work: Work, logits: torch.Tensor, hidden: torch.Tensor | None) -> None:
         """Takes one sequence's rows of a step: first any inside the prompt, then its last token's, then its draft's."""

@@ -9,7 +9,7 @@ from llms.engine import rows
 from llms.engine.jobs.base import Job
 from llms.engine.reply import Reply
 from llms.engine.sampler import require_a_token
-from llms.engine.scheduler import Sequence, Work
+from llms.engine.sequence import Sequence, Work
 from llms.engine.task import Token
 
 

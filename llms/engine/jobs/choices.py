@@ -5,12 +5,13 @@ import math
 import attrs
 import torch
 
+from configs.request import Priority
 from llms.engine import drafting
 from llms.engine.drafting import Drafter
 from llms.engine.jobs.base import Job, require_finite
 from llms.engine.reply import Reply
 from llms.engine.sampler import Sampler, uniform
-from llms.engine.scheduler import Sequence, Work
+from llms.engine.sequence import Sequence, Work
 
 _LONGEST_REMEMBERED = 256
 
@@ -31,7 +32,7 @@ class SamplingJob(Job):
         task, cache = self.task, self._scheduler.cache
         self._speculates = task.speculation and cache is not None
         self._remembered: list[int] = []
-        if cache and self._speculates and task.urgent and (task.options.best_of or task.options.n) == 1:
+        if cache and self._speculates and task.priority is Priority.KEYSTROKE and task.options.width == 1:
             # If the user typed the start of the last suggestion, the cache holds its rest. Otherwise the healed
             # word probably starts as it did.
             self._remembered = cache.continuation(task.salt, list(task.prompt), _LONGEST_REMEMBERED)
