@@ -1,4 +1,4 @@
-"""The cores and the memory that this process may really use, in a container too."""
+"""The cores and the memory that this process may really use, in a container or a systemd unit too."""
 
 import contextlib
 import math
@@ -12,6 +12,7 @@ import psutil
 from configs.errors import ModelError
 
 _SYS = Path("/sys")
+_OWN_CGROUPS = Path("/proc/self/cgroup")
 
 
 def default_threads() -> int:
@@ -21,12 +22,15 @@ def default_threads() -> int:
 
 def available_memory() -> int:
     available = psutil.virtual_memory().available
-    for folder, limit_file, used_key in (("", "memory.max", "anon"), ("memory", "memory.limit_in_bytes", "total_rss")):
-        limit = _read(f"fs/cgroup/{folder}/{limit_file}")
-        if limit.isdigit():
-            # Cached files count towards the limit too, but the system drops them when it must.
-            usage = dict(line.split() for line in _read(f"fs/cgroup/{folder}/memory.stat").splitlines())
-            available = min(available, int(limit) - int(usage.get(used_key, 0)))
+    for controller, limit_file, used_key in (
+        ("", "memory.max", "anon"),
+        ("memory", "memory.limit_in_bytes", "total_rss"),
+    ):
+        for group in _cgroups(controller):
+            if (limit := _read(group / limit_file)).isdigit():
+                # Cached files count towards the limit too, but the system drops them when it must.
+                usage = dict(line.split() for line in _read(group / "memory.stat").splitlines())
+                available = min(available, int(limit) - int(usage.get(used_key, 0)))
     return available
 
 
@@ -46,15 +50,23 @@ def _performance_cores() -> int:
     if not hasattr(os, "sched_getaffinity"):
         return psutil.cpu_count(logical=False) or 1
     allowed = os.sched_getaffinity(0)
-    fast = allowed & _cpu_list(_read("devices/cpu_core/cpus")) or allowed  # only hybrid Intel chips have this file
-    return len({_read(f"devices/system/cpu/cpu{cpu}/topology/thread_siblings_list") or cpu for cpu in fast})
+    fast = (
+        allowed & _cpu_list(_read(_SYS / "devices/cpu_core/cpus")) or allowed
+    )  # only hybrid Intel chips have this file
+    return len({_read(_SYS / f"devices/system/cpu/cpu{cpu}/topology/thread_siblings_list") or cpu for cpu in fast})
 
 
 def _cpu_quota() -> float | None:
-    quota, _, period = _read("fs/cgroup/cpu.max").partition(" ")
-    if not quota:
-        quota, period = _read("fs/cgroup/cpu/cpu.cfs_quota_us"), _read("fs/cgroup/cpu/cpu.cfs_period_us")
-    return int(quota) / int(period) if quota.isdigit() else None
+    limits = [_read(group / "cpu.max").partition(" ")[::2] for group in _cgroups("")]
+    limits += [(_read(group / "cpu.cfs_quota_us"), _read(group / "cpu.cfs_period_us")) for group in _cgroups("cpu")]
+    return min((int(quota) / int(period) for quota, period in limits if quota.isdigit()), default=None)
+
+
+def _cgroups(controller: str) -> list[Path]:
+    """The process's own cgroup and all above it, since each one's limit holds. In cgroup v2 the controller is ""."""
+    entries = (line.split(":", 2) for line in _read(_OWN_CGROUPS).splitlines())
+    own = Path(next((path for _, names, path in entries if controller in names.split(",")), "/").lstrip("/"))
+    return [_SYS / "fs/cgroup" / controller / group for group in (own, *own.parents)]
 
 
 def _cpu_list(text: str) -> set[int]:
@@ -63,8 +75,8 @@ def _cpu_list(text: str) -> set[int]:
     return {cpu for ends in ranges for cpu in range(int(ends[0]), int(ends[-1]) + 1)}
 
 
-def _read(name: str) -> str:
+def _read(path: Path) -> str:
     try:
-        return (_SYS / name).read_text().strip()
+        return path.read_text().strip()
     except OSError:
         return ""

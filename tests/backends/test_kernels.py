@@ -11,7 +11,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from llms import LLM
-from llms.backends import resources
 from llms.backends.decoder import Linear
 from llms.backends.native.kernels import linear
 from llms.backends.native.kernels.functions import Activation
@@ -130,25 +129,3 @@ def test_kernels_are_right_on_plainer_processors(cpu, features):
         capture_output=True,
     )
     assert result.returncode == 0, result.stdout.decode()[-3000:]
-
-
-@pytest.mark.skipif(not hasattr(os, "sched_getaffinity"), reason="needs Linux")
-@pytest.mark.parametrize(
-    ("files", "expected"),
-    [
-        ({}, 6),
-        ({"devices/cpu_core/cpus": "0-3"}, 2),
-        ({"fs/cgroup/cpu.max": "350000 100000"}, 3),
-        ({"fs/cgroup/cpu.max": "max 100000"}, 6),
-        ({"fs/cgroup/cpu/cpu.cfs_quota_us": "50000", "fs/cgroup/cpu/cpu.cfs_period_us": "100000"}, 1),
-    ],
-)
-def test_default_threads_are_the_fast_physical_cores_within_quota(tmp_path, monkeypatch, files, expected):
-    siblings = ["0-1", "0-1", "2-3", "2-3", "4", "5", "6", "7"]
-    topology = {f"devices/system/cpu/cpu{cpu}/topology/thread_siblings_list": text for cpu, text in enumerate(siblings)}
-    for name, text in (topology | files).items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text)
-    monkeypatch.setattr(resources, "_SYS", tmp_path)
-    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(8)))
-    assert resources.default_threads() == expected

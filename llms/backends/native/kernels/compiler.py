@@ -1,16 +1,14 @@
-"""How kernels are compiled, and where the result is kept."""
+"""How kernels are compiled."""
 
 import functools
-import hashlib
-import os
-import tempfile
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import numba
 from numba import types
 from numba.core.ccallback import CFunc
+
+from llms.backends.native.kernels.disk_cache import DiskCache
 
 # No fastmath: LLVM may not reorder a sum, so a row's bits never depend on the rows beside it.
 _OPTIONS = {"error_model": "numpy", "_nrt": False}
@@ -25,7 +23,7 @@ def kernel(function: Callable[..., Any]) -> Any:
 
 def entry_point(function: Callable[..., Any]) -> Any:
     """A function that Python calls. It releases the GIL."""
-    return _keep_on_disk(numba.njit(function, nogil=True, **_OPTIONS))
+    return _keep_on_disk(numba.njit(function, nogil=True, **_OPTIONS), function)
 
 
 def stage_kernel(function: Callable[[int, int, int, int], None]) -> Callable[[], int]:
@@ -36,8 +34,8 @@ def stage_kernel(function: Callable[[int, int, int, int], None]) -> Callable[[],
 
     @functools.cache
     def address() -> int:
-        compiled = _keep_on_disk(CFunc(function, ((types.intp,) * 4, types.void), locals={}, options=dict(_OPTIONS)))
-        compiled.compile()
+        compiled: Any = CFunc(function, ((types.intp,) * 4, types.void), locals={}, options=dict(_OPTIONS))
+        _keep_on_disk(compiled, function).compile()
         return int(compiled.address)
 
     return address
@@ -51,26 +49,7 @@ def compiled_count() -> int:
     )
 
 
-def _keep_on_disk(function: Any) -> Any:
-    # Numba reads the folder from a global, which the program that imports us may be using too.
-    theirs, numba.config.CACHE_DIR = numba.config.CACHE_DIR, _cache_folder()
-    try:
-        function.enable_caching()
-    finally:
-        numba.config.CACHE_DIR = theirs
-    _entry_points.append(function)
-    return function
-
-
-@functools.cache
-def _cache_folder() -> str:
-    # Numba notices an edit to a function's own file, but not to a callee's.
-    sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
-    root = os.environ.get("NUMBA_CACHE_DIR") or os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    folder = Path(root, "tabstop", "kernels", hashlib.sha256(sources).hexdigest()[:16])
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=folder).close()
-    except OSError:
-        return tempfile.mkdtemp(prefix="tabstop-kernels-")
-    return str(folder)
+def _keep_on_disk(compilable: Any, function: Callable[..., Any]) -> Any:
+    compilable._cache = DiskCache(function)
+    _entry_points.append(compilable)
+    return compilable
