@@ -8,9 +8,10 @@ from _bentoml_sdk import Service
 from starlette.types import ASGIApp
 
 from llms.api.app import create_app, in_front_of
+from llms.api.connections import use_own_connections
 from llms.serving.host import Host
 from llms.serving.packaging import IMAGE_VARIABLES, BuildArguments
-from llms.serving.supervisor import prepare_to_serve
+from llms.serving.supervisor import exit_with_supervisor, prepare_to_serve
 
 arguments = BuildArguments(**vars(bentoml.use_arguments()))
 for name, value in (arguments.variables | ({"TABSTOP_MODEL": arguments.model} if arguments.model else {})).items():
@@ -21,6 +22,8 @@ host = Host()
 
 class WithRoutes(Service[Any]):
     def to_asgi(self, is_main: bool = True) -> ASGIApp:
+        exit_with_supervisor()
+        use_own_connections()
         return in_front_of(super().to_asgi(is_main), create_app(host))
 
 

@@ -2,7 +2,8 @@
 
 
 class TabstopError(Exception):
-    pass
+    without_input: str | None = None
+    """The message for a log, if the full one quotes what the user sent."""
 
 
 class ModelError(TabstopError):
@@ -16,9 +17,11 @@ class DownloadError(ModelError):
 class InvalidValueError(TabstopError, ValueError):
     """A setting, an option or a prompt is wrong. `param` names it."""
 
-    def __init__(self, message: str, param: str | None = None, code: str | None = None) -> None:
+    def __init__(
+        self, message: str, param: str | None = None, code: str | None = None, without_input: str | None = None
+    ) -> None:
         super().__init__(message)
-        self.param, self.code = param, code
+        self.param, self.code, self.without_input = param, code, without_input
 
 
 class ContextLengthError(InvalidValueError):

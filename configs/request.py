@@ -77,7 +77,7 @@ class Request:
     logits_processors: tuple[LogitsProcessor, ...] = ()
     stopping_criteria: tuple[StoppingCriterion, ...] = ()
     messages: tuple[Mapping[str, str], ...] = ()
-    """A conversation, each part with a `role` and its `content`. The model's chat template makes the prompt of it."""
+    """A conversation, each part with a `role` and its `content`. Unless `is_chat`, it has yet to become the prompt."""
     priority: Priority | None = None
     """By default an editor's request for a few suggestions is a keystroke, and any other is normal."""
     owner: Owner = Owner()

@@ -57,7 +57,7 @@ def whole_text(text: str) -> str:
 def decode_text(data: bytes, name: str) -> str:
     """UTF-8, or the UTF-16 that Windows PowerShell writes. A byte-order mark is dropped."""
     try:
-        return data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+        return data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
         raise InvalidValueError(f"{name} is not UTF-8 text (at byte {error.start}).") from None
 
@@ -81,6 +81,8 @@ def _structure_mapping(value: Any, kind: Any) -> dict[Any, Any]:
     key_kind, value_kind = typing.get_args(kind)
     if not isinstance(value, Mapping):
         raise TypeError
+    if len(value) > MAX_ITEMS:
+        raise InvalidValueError(f"An object may have at most {MAX_ITEMS} items.")
     return {_converter.structure(key, key_kind): _converter.structure(each, value_kind) for key, each in value.items()}
 
 
@@ -148,7 +150,8 @@ def read(name: str, value: Any, kind: type[T] | Any) -> T:
     try:
         return _converter.structure(value, kind)
     except (TypeError, OverflowError):
-        raise InvalidValueError(f"{name} must be {describe(kind)}, not {reprlib.repr(value)}.", name) from None
+        rule = f"{name} must be {describe(kind)}"
+        raise InvalidValueError(f"{rule}, not {reprlib.repr(value)}.", name, without_input=f"{rule}.") from None
 
 
 def read_fields(cls: type, given: Mapping[str, Any], ignore_unknown: bool = False) -> dict[str, Any]:

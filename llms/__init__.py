@@ -1,13 +1,26 @@
 """tabstop's models. Names are imported on first use, so that the command line starts quickly."""
 
-import importlib
+import importlib.util
 import sys
+from pathlib import Path
 from typing import Any
 
 from llms.aliases import MovedModules
 
 __version__ = "0.1.0"
 
+
+def _require_own_configs() -> None:
+    """`configs` is a common name, and a script's own folder comes first on the import path."""
+    found = importlib.util.find_spec("configs")
+    if found and found.origin and not Path(found.origin).with_name("strict.py").exists():
+        raise ImportError(
+            f"{found.origin} hides tabstop's package `configs`. Rename it, or keep its folder off the import path, "
+            "as `python -P` does."
+        )
+
+
+_require_own_configs()
 sys.meta_path.append(MovedModules())
 
 _MACHINERY = {

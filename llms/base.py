@@ -13,9 +13,9 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 import attrs
 
 import llms
-from configs import strict
+from configs import strict, variables
 from configs.base import ModelConfig
-from configs.errors import DownloadError, InvalidValueError, ModelError
+from configs.errors import DownloadError, InvalidValueError, ModelError, UnavailableError
 from configs.generation import GenerationOptions
 from configs.request import LogitsProcessor, Request, StoppingCriterion
 from configs.settings import DEFAULT_MODEL, FALLBACK_MODEL, Settings
@@ -23,7 +23,7 @@ from llms.backends.base import Backend
 from llms.backends.decoder import Decoder, NotNativeError
 from llms.engine.stream import Stream
 from llms.engine.task import Occupancy, join_events
-from llms.overrides import OwnGenerate
+from llms.overrides import OwnGenerate, submit_from_python
 from llms.prompts import chat
 from llms.prompts.layout import EncoderLayout, Layout
 from llms.prompts.preparer import Preparer
@@ -63,11 +63,14 @@ class LLM:
     """Asked about a checkpoint only after every other family."""
 
     def __init__(self, model: str | Path | None = None, **settings: Any) -> None:
+        variables.warn_of_unknown()
         self.settings = Settings.from_environment(model=model and str(model), **settings)
         name = self.settings.model or next(iter(self.config.models.values()), DEFAULT_MODEL)
         self.model_id = name if is_local_model(name) else families.hub_id(name) or name
         self._parts: _Parts | None = None
-        self._loading = threading.Lock()
+        self._tokenizer_so_far: Tokenizer | None = None
+        self._loading = threading.RLock()
+        self._is_loading = self._is_retired = False
 
     # Choosing and storing a model
 
@@ -124,7 +127,18 @@ class LLM:
 
     def load(self) -> Self:
         with self._loading:
-            self._parts = self._parts or self._load()
+            if self._is_retired:
+                raise UnavailableError("The model has been closed.")
+            if self._is_loading:  # the lock keeps other threads out, so this is one of the hooks
+                raise ModelError(
+                    "A hook used the model while it was loading. Until `load` returns only `tokenizer` is ready, "
+                    "and only after `create_tokenizer`."
+                )
+            self._is_loading = True
+            try:
+                self._parts = self._parts or self._load()
+            finally:
+                self._is_loading, self._tokenizer_so_far = False, None
         return self
 
     def close(self) -> None:
@@ -132,6 +146,11 @@ class LLM:
             parts, self._parts = self._parts, None
         if parts:
             parts.engine.close()
+
+    def retire(self) -> None:
+        """Closes the model for good. After `close` alone, the next request would load it again."""
+        self._is_retired = True
+        self.close()
 
     def __enter__(self) -> Self:
         return self.load()
@@ -157,7 +176,7 @@ class LLM:
         self._require_readable(checkpoint)
         try:
             self.config = self.configure(checkpoint)
-            tokenizer = self.create_tokenizer(checkpoint)
+            tokenizer = self._tokenizer_so_far = self.create_tokenizer(checkpoint)
             stop_ids = self._stop_ids(checkpoint, tokenizer)
             layout = self.create_layout(checkpoint, tokenizer)
             backend = self.create_backend(checkpoint)
@@ -186,7 +205,7 @@ class LLM:
 
     @property
     def tokenizer(self) -> Tokenizer:
-        return self._loaded.layout.tokenizer
+        return self._tokenizer_so_far or self._loaded.layout.tokenizer
 
     @property
     def backend(self) -> Backend:
@@ -304,15 +323,14 @@ class LLM:
         **options: Any,
     ) -> Stream:
         """Events with the new text, logprobs, finish reasons and usage, for `for` and for `async for`."""
-        return self.submit(
-            Request(
-                prompt=strict.read("prompt", prompt, str | tuple[int, ...]),
-                options=self.load().config.model_construct_env(**options),
-                suffix=strict.read("suffix", suffix, str | None),
-                logits_processors=tuple(logits_processor or ()),
-                stopping_criteria=tuple(stopping_criteria or ()),
-            )
+        request = Request(
+            prompt=strict.read("prompt", prompt, str | tuple[int, ...]),
+            options=self.load().config.model_construct_env(**options),
+            suffix=strict.read("suffix", suffix, str | None),
+            logits_processors=tuple(logits_processor or ()),
+            stopping_criteria=tuple(stopping_criteria or ()),
         )
+        return submit_from_python(self, self.submit, request)
 
     def score(self, prompt: str, continuation: str, suffix: str | None = None) -> list[float]:
         """The logprob of each token of `continuation`, which is tokenised apart from the prompt."""
@@ -326,7 +344,7 @@ class LLM:
         if type(self).generate is LLM.generate:
             return self.submit(request)
         request = chat.rendered(request, self.tokenizer)
-        runner = OwnGenerate(self.generate, request, self.config.model_construct_env(), self.tokenizer)
+        runner = OwnGenerate(self, self.generate, request, self.config.model_construct_env(), self.tokenizer)
         return Stream(runner, self.submit(request).task)
 
     def submit(self, request: Request) -> Stream:

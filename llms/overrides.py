@@ -1,28 +1,47 @@
-"""Runs a subclass's own `generate` in the engine's place. Its strings are sent whole."""
+"""Runs a subclass's own `generate` in the engine's place. Its strings are sent whole.
 
+`generate` takes only a prompt and options. The rest of the request, such as an editor's other files, stays here, and
+`super().generate` finds it again through a context variable.
+"""
+
+import contextvars
 import threading
 import time
 from collections.abc import Callable
 
 import attrs
 
-from configs.errors import InvalidValueError
+from configs.errors import GenerationError, InvalidValueError
 from configs.generation import GenerationOptions
 from configs.request import Request
+from llms.engine.stream import Stream
 from llms.engine.task import Deliver, Event, Task, Usage
 from llms.text.tokenizer import Tokenizer
+
+Submit = Callable[[Request], Stream]
+
+_current = contextvars.ContextVar["OwnGenerate | None"]("tabstop_own_generate", default=None)
+
+
+def submit_from_python(model: object, submit: Submit, request: Request) -> Stream:
+    """Within that model's own `generate`, the request is part of the one that is being answered."""
+    outer = _current.get()
+    return outer.submit_inner(submit, request) if outer and outer.model is model else submit(request)
 
 
 @attrs.define(eq=False)
 class OwnGenerate:
     """One call of it, on a thread of its own."""
 
+    model: object
     _generate: Callable[..., list[str]]
     _request: Request
     _defaults: GenerationOptions
     """The family's, for Python."""
     _tokenizer: Tokenizer
     usage: Usage = attrs.field(factory=Usage, init=False)
+    _inner: list[Stream] = attrs.field(factory=list, init=False)
+    _cancelled: bool = attrs.field(default=False, init=False)
 
     def __attrs_post_init__(self) -> None:
         options = self._request.options
@@ -35,9 +54,23 @@ class OwnGenerate:
         return self
 
     def cancel(self) -> None:
-        """Other people's code cannot be interrupted."""
+        self._cancelled = True
+        for stream in self._inner:
+            stream.cancel()
+
+    def submit_inner(self, submit: Submit, request: Request) -> Stream:
+        outer = self._request
+        request = attrs.evolve(request, priority=outer.priority, owner=outer.owner)
+        # With another suffix, the subclass is asking something else than the client did.
+        if isinstance(request.prompt, str) and request.suffix == outer.suffix:
+            request = attrs.evolve(request, editor=outer.editor, is_chat=outer.is_chat, messages=outer.messages)
+        self._inner.append(stream := submit(request))
+        if self._cancelled:  # a subclass that tries again until it is content must not go on for ever
+            raise GenerationError("The request was cancelled.")
+        return stream
 
     def _run(self, task: Task, deliver: Deliver) -> None:
+        _current.set(self)
         request, began = self._request, time.monotonic()
         # Whatever differs from the family's Python defaults is spelt out, so that those cannot skew a route.
         options = request.options.changes_from(self._defaults) | {"seed": task.seed}

@@ -1,15 +1,17 @@
 import asyncio
+import subprocess
+import sys
 import threading
 
 import pytest
 import torch
 
-from configs.errors import ContextLengthError, InvalidValueError
+from configs.errors import ContextLengthError, InvalidValueError, ModelError
 from llms import GPT2, LLM
 from tests.conftest import GPT2 as GPT2_ID
 from tests.support import checkpoints
 from tests.support.http import force, serving
-from tests.support.subclasses import Hooked, OwnGenerate
+from tests.support.subclasses import Hooked
 
 
 def test_constructing_loads_nothing_and_closing_stops_every_thread(tiny):
@@ -75,16 +77,27 @@ def test_every_hook_and_import_model_are_seen_over_http(tiny, path):
         assert client.get("/v1/models").json()["data"][0]["id"] == "hooked-model"
 
 
-def test_an_override_of_generate_is_obeyed_over_http(tiny):
-    with LLM.from_pretrained(tiny("gpt2")) as plain, serving(plain) as client:
-        expected = client.complete(seed=1, temperature=None)["text"]
-    with OwnGenerate.from_pretrained(tiny("gpt2")) as llm, serving(llm) as client:
-        assert client.complete(seed=1, temperature=None)["text"] == f"<{expected}>"
-        assert [choice["index"] for choice in client.ok("/v1/completions", prompt=["a", "b"], n=2)["choices"]] == [
-            0,
-            1,
-            2,
-            3,
-        ]
-        assert client.refused("/v1/completions", logprobs=0)["param"] == "logprobs"
-        assert llm.generate_one("A", [], max_tokens=0) == [{"generated_text": "<>"}]
+def test_a_hook_can_use_the_tokenizer_while_the_model_loads_but_not_the_model(tiny):
+    class Early(GPT2):
+        def create_backend(self, checkpoint):
+            self.ids = self.tokenizer.encode("def")
+            return super().create_backend(checkpoint)
+
+    class TooEarly(GPT2):
+        def create_layout(self, checkpoint, tokenizer):
+            self.generate("a")
+
+    with Early(tiny("gpt2")) as llm:
+        assert llm.ids == llm.tokenizer.encode("def")
+    with pytest.raises(ModelError, match="while it was loading"):
+        TooEarly(tiny("gpt2")).load()
+
+
+@pytest.mark.parametrize("name", ["configs.py", "configs/__init__.py"])
+def test_a_users_own_configs_module_is_named_as_the_clash(tmp_path, name):
+    (tmp_path / name).parent.mkdir(exist_ok=True)
+    (tmp_path / name).write_text("LEARNING_RATE = 1")
+    (tmp_path / "script.py").write_text("from llms import LLM")
+    result = subprocess.run([sys.executable, tmp_path / "script.py"], capture_output=True, text=True)
+    assert f"ImportError: {tmp_path / name} hides tabstop's package `configs`. Rename it" in result.stderr
+    subprocess.run([sys.executable, "-P", tmp_path / "script.py"], check=True)

@@ -15,10 +15,10 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from llms.api import openapi, playground
 from llms.api.call import Endpoint
-from llms.api.errors import HTTPError, error_response
 from llms.api.guards import Guard, KeyInPath
 from llms.api.responses import JSONResponse
 from llms.api.routes import chat, completions, copilot, infill, openai, tgi, tokenization
+from llms.api.unknown_routes import refuse_unknown_route
 from llms.serving.host import Host
 
 _PROTOCOLS = (completions, chat, copilot, infill, tgi, tokenization, openai)
@@ -49,7 +49,7 @@ def create_app(host: Host) -> Starlette:
             Middleware(_RequestIds),
             Middleware(KeyInPath),
         ],
-        exception_handlers={HTTPException: _no_such_route},
+        exception_handlers={HTTPException: refuse_unknown_route},
     )
     app.router.redirect_slashes = False
     app.state.host, app.state.guard = host, guard
@@ -79,14 +79,6 @@ async def _metrics(request: Request) -> Response:
 
 async def _openapi(_: Request) -> Response:
     return JSONResponse(openapi.describe(ENDPOINTS))
-
-
-async def _no_such_route(request: Request, error: Exception) -> Response:
-    assert isinstance(error, HTTPException)
-    message = "This route takes another method." if error.status_code == 405 else "There is no such route."
-    response = error_response(HTTPError(error.status_code, message))
-    response.headers.update(error.headers or {})
-    return response
 
 
 class _RequestIds:

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 from typing import Any
 
 from starlette.requests import Request
@@ -9,15 +10,17 @@ from starlette.requests import Request
 from configs import strict
 from configs.errors import InvalidValueError
 from llms.api.errors import HTTPError
+from llms.serving.threads import Threads
 
 MAX_BODY_BYTES = 8 << 20
 MAX_DEPTH = 32
 READ_SECONDS = 60
 # Above this, parsing goes to a thread, so that it holds up no other stream.
 _SMALL_BYTES = 32 << 10
+_COMPRESSION = re.compile(r"\b(gzip|deflate|br|zstd|compress)\b")
 
 
-async def read_body(request: Request, kind: type) -> tuple[Any, dict[str, Any]]:
+async def read_body(request: Request, kind: type, threads: Threads) -> tuple[Any, dict[str, Any]]:
     """The route's own fields as a `kind`, and the whole JSON object."""
     declared, data = request.headers.get("content-length", ""), bytearray()
     _require_size(int(declared) if declared.isdecimal() else 0)
@@ -28,7 +31,8 @@ async def read_body(request: Request, kind: type) -> tuple[Any, dict[str, Any]]:
                 _require_size(len(data))
     except TimeoutError:
         raise HTTPError(408, f"The request body did not arrive within {READ_SECONDS} seconds.") from None
-    return _parse(data, kind) if len(data) < _SMALL_BYTES else await asyncio.to_thread(_parse, data, kind)
+    arguments = (data, kind, request.headers.get("content-encoding", "").lower())
+    return _parse(*arguments) if len(data) < _SMALL_BYTES else await threads.run(_parse, *arguments)
 
 
 def _require_size(size: int) -> None:
@@ -36,13 +40,16 @@ def _require_size(size: int) -> None:
         raise HTTPError(413, f"The request body may have at most {MAX_BODY_BYTES} bytes.", "body_too_large")
 
 
-def _parse(data: bytearray, kind: type) -> tuple[Any, dict[str, Any]]:
+def _parse(data: bytearray, kind: type, encoding: str) -> tuple[Any, dict[str, Any]]:
     too_deep = InvalidValueError(f"The request's JSON may be nested at most {MAX_DEPTH} deep.")
     try:
         fields = json.loads(data)
     except RecursionError:
         raise too_deep from None
     except ValueError as error:
+        if compression := _COMPRESSION.search(encoding):
+            message = f"The request body has the content encoding {compression[0]}; send it uncompressed."
+            raise HTTPError(415, message, "unsupported_content_encoding") from None
         raise InvalidValueError(f"The request body is not valid JSON: {error}.") from None
     if not isinstance(fields, dict):
         raise InvalidValueError("The request body must be a JSON object.")

@@ -1,7 +1,6 @@
 """One HTTP request to the model: its body, and the way from there to a response."""
 
 import contextlib
-import logging
 from collections.abc import Callable, Coroutine, Mapping
 from typing import Any, Generic, TypeVar
 
@@ -13,14 +12,12 @@ from starlette.types import Receive, Scope, Send
 
 from configs.generation import GenerationOptions
 from llms.api.body import read_body
-from llms.api.errors import error_response
+from llms.api.errors import error_response, log_refusal
 from llms.api.responses import while_connected
 from llms.serving.generation import Call
 from llms.serving.host import Host
 
 Body = TypeVar("Body")
-
-logger = logging.getLogger("tabstop")
 
 
 @attrs.frozen
@@ -30,6 +27,7 @@ class HTTPCall(Call, Generic[Body]):
     """The whole body, in which the generation options stand beside the route's own fields."""
 
     def options(self, defaults: Mapping[str, Any], **replaced: Any) -> GenerationOptions:
+        """They can be many, so call it off the event loop."""
         return GenerationOptions.resolve(defaults, {**self.fields, **replaced}, ignore_unknown=True)
 
 
@@ -61,7 +59,8 @@ class Endpoint:
                 llm = host.llm
                 if self.body:
                     until_sent.enter_context(host.places.hold(key))
-                body, fields = await read_body(request, self.body) if self.body else (None, {})
+                    until_sent.enter_context(host.metrics.in_progress(self.route))
+                body, fields = await read_body(request, self.body, host.threads) if self.body else (None, {})
                 response = await while_connected(
                     receive, self.answer(HTTPCall(host, llm, self.route, key, body, fields))
                 )
@@ -70,5 +69,5 @@ class Endpoint:
             except Exception as error:
                 response = self.refuse(error)
                 host.metrics.record_refusal(response.status_code)
-                logger.info("%s refused with status %d", self.route, response.status_code)
+                log_refusal(self.route, response.status_code, error)
             await response(scope, receive, send)

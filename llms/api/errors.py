@@ -40,6 +40,12 @@ def message_of(error: Exception) -> str:
     return f"The server failed with {type(error).__name__}; its log has the details."
 
 
+def log_refusal(route: str, status: int, error: Exception) -> None:
+    """Editors show no error, so the log is where their users look for the cause."""
+    cause = (error.without_input or str(error)) if isinstance(error, TabstopError) else type(error).__name__
+    logger.info("%s refused with status %d: %s", route, status, cause)
+
+
 def error_body(error: Exception) -> dict[str, Any]:
     return {
         "error": {

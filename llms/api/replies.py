@@ -5,13 +5,13 @@ from collections.abc import AsyncGenerator, Callable, Iterable
 from typing import Any
 
 from llms.api.errors import error_body
-from llms.api.responses import EventStream, JSONResponse
+from llms.api.responses import EventStream, LargeJSONResponse
 from llms.engine.task import Event
 from llms.serving.generation import Generation
 
 
-def whole_reply(generation: Generation, content: Any) -> JSONResponse:
-    return JSONResponse(content, headers=_headers(generation))
+async def whole_reply(generation: Generation, content: Any) -> LargeJSONResponse:
+    return await LargeJSONResponse.of(content, _headers(generation))
 
 
 async def streamed_reply(

@@ -2,18 +2,21 @@
 
 import asyncio
 import contextlib
+import itertools
 import json
-from collections.abc import AsyncGenerator, Coroutine, Mapping
-from typing import Any, TypeVar
+from collections.abc import AsyncGenerator, AsyncIterator, Coroutine, Iterable, Iterator, Mapping
+from typing import Any, Self, TypeVar
 
 from starlette.requests import ClientDisconnect
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from llms.serving.pacing import paced
+
 T = TypeVar("T")
 
-# A client that reads nothing for this long loses its stream, and with it its place in the queue.
-WRITE_SECONDS = 60
+_ITEMS_PER_PIECE = 1024
+_CHARACTERS_PER_WRITE = 64 << 10
 
 # llama.vim drops a reply that has a space after a colon. ASCII keeps U+2028 from looking like a line end.
 to_json = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
@@ -24,6 +27,25 @@ class JSONResponse(Response):
 
     def render(self, content: Any) -> bytes:
         return to_json(content).encode()
+
+
+class LargeJSONResponse(Response):
+    """It holds the event loop for about a millisecond at a time, whatever its size. See `_pieces` for what it takes."""
+
+    media_type = "application/json"
+
+    def __init__(self, parts: list[bytes], headers: Mapping[str, str]) -> None:
+        self.status_code, self._parts = 200, parts
+        self.init_headers({"content-length": str(sum(map(len, parts))), **headers})
+
+    @classmethod
+    async def of(cls, content: Any, headers: Mapping[str, str] | None = None) -> Self:
+        return cls([text.encode() async for text in _gathered(_pieces(content))], headers or {})
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
+        async for number, part in paced(enumerate(self._parts, start=1)):
+            await send({"type": "http.response.body", "body": part, "more_body": number < len(self._parts)})
 
 
 class EventStream(Response):
@@ -37,18 +59,60 @@ class EventStream(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
-        with contextlib.suppress(ClientDisconnect, TimeoutError):
+        with contextlib.suppress(ClientDisconnect):
             await while_connected(receive, self._send_items(send))
 
     async def _send_items(self, send: Send) -> None:
         async with contextlib.aclosing(self._items):
             async for item in self._items:
                 # twinny loses an event that holds "data:" a second time.
-                line = item if isinstance(item, str) else to_json(item).replace("data:", "data\\u003a")
-                async with asyncio.timeout(WRITE_SECONDS):
-                    await send({"type": "http.response.body", "body": f"data: {line}\n\n".encode(), "more_body": True})
-        async with asyncio.timeout(WRITE_SECONDS):
-            await send({"type": "http.response.body"})
+                line = (
+                    [item]
+                    if isinstance(item, str)
+                    else (each.replace("data:", "data\\u003a") for each in _pieces(item))
+                )
+                async for text in _gathered(itertools.chain(["data: "], line, ["\n\n"])):
+                    await send({"type": "http.response.body", "body": text.encode(), "more_body": True})
+                await asyncio.sleep(0)  # or a backlog of events would hold the loop
+        await send({"type": "http.response.body"})
+
+
+def _pieces(value: Any) -> Iterator[str]:
+    """JSON text. An iterator stands for an array whose items are made only now, one by one."""
+    if isinstance(value, list | tuple) and len(value) > _ITEMS_PER_PIECE:
+        for start in range(0, len(value), _ITEMS_PER_PIECE):
+            yield ("," if start else "[") + to_json(value[start : start + _ITEMS_PER_PIECE])[1:-1]
+        yield "]"
+    elif isinstance(value, Iterator):
+        yield "["
+        for index, item in enumerate(value):
+            yield "," if index else ""
+            yield from _pieces(item)
+        yield "]"
+    elif isinstance(value, dict) and any(map(_may_be_large, value.values())):
+        for index, (name, item) in enumerate(value.items()):
+            yield ("," if index else "{") + to_json(name) + ":"
+            yield from _pieces(item)
+        yield "}"
+    else:
+        yield to_json(value)
+
+
+def _may_be_large(value: Any) -> bool:
+    if value is None or isinstance(value, float | int | str):
+        return False
+    return not isinstance(value, list | tuple) or len(value) > _ITEMS_PER_PIECE
+
+
+async def _gathered(pieces: Iterable[str]) -> AsyncIterator[str]:
+    held, length = [], 0
+    async for piece in paced(pieces):
+        held.append(piece)
+        if (length := length + len(piece)) >= _CHARACTERS_PER_WRITE:
+            yield "".join(held)
+            held, length = [], 0
+    if length:
+        yield "".join(held)
 
 
 async def while_connected(receive: Receive, work: Coroutine[Any, Any, T]) -> T:
@@ -65,5 +129,6 @@ async def while_connected(receive: Receive, work: Coroutine[Any, Any, T]) -> T:
             raise ClientDisconnect
         return working.result()
     finally:
-        working.cancel()
         watching.cancel()
+        if working.cancel():
+            await asyncio.wait([working])  # the request keeps its place until its work has really ended

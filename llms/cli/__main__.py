@@ -1,3 +1,17 @@
-from llms.cli.main import main
+"""Starts the command. Its imports take a moment, in which Ctrl+C should print no traceback either."""
 
-main(prog_name="tabstop")
+import signal
+import sys
+
+
+def run() -> None:
+    try:
+        from llms.cli.main import main
+
+        main(prog_name="tabstop")
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGINT)
+
+
+if __name__ == "__main__":
+    run()

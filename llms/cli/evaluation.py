@@ -13,6 +13,7 @@ import attrs
 import rich.console
 import rich.progress
 import rich.table
+from rapidfuzz.distance import Levenshtein
 
 from configs.errors import TabstopError
 from llms.base import LLM
@@ -35,13 +36,7 @@ class Answer:
 
 def edit_similarity(a: str, b: str) -> float:
     """One minus the Levenshtein distance over the longer length."""
-    above = list(range(len(b) + 1))
-    for row, x in enumerate(a, start=1):
-        current = [row]
-        for column, y in enumerate(b):
-            current.append(min(above[column] + (x != y), above[column + 1] + 1, current[-1] + 1))
-        above = current
-    return 1 - above[-1] / max(len(a), len(b), 1)
+    return float(Levenshtein.normalized_similarity(a, b))
 
 
 def report(

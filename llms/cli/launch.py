@@ -12,16 +12,24 @@ import attrs
 import llms
 from configs import strict
 from configs.settings import Settings
+from llms.store.home import require_home
 
 PROJECT = Path(llms.__file__).parent.parent
+
+# Until BentoML has its own handler, Ctrl+C should just end it, and not print a traceback from one of its imports.
+_RUN_BENTOML = (
+    "import signal; signal.signal(signal.SIGINT, signal.SIG_DFL); "
+    "from bentoml_cli.cli import cli; cli(prog_name='bentoml')"
+)
 
 
 def bentoml_command(*arguments: str) -> list[str]:
     # -P keeps the user's folder off the import path, where a file such as click.py would be run.
-    return [sys.executable, "-P", "-m", "bentoml", *arguments]
+    return [sys.executable, "-P", "-c", _RUN_BENTOML, *arguments]
 
 
 def serve(host: str, port: int, variables: Mapping[str, str]) -> NoReturn:
+    require_home()
     address = ("--host", "127.0.0.1" if host == "localhost" else host, "--port", str(port))
     command = bentoml_command("serve", "service:Tabstop", "--working-dir", str(PROJECT), *address)
     os.execve(sys.executable, command, os.environ | variables)

@@ -40,6 +40,7 @@ def editor_filters(editor: Editor, prefix: str, suffix: str) -> list[TextFilter]
 class BlockEnd(Cutter):
     """Keeps the first line, and ends before a later one that leaves the block. A blank line decides nothing."""
 
+    can_copy = True
     _BREAK = re.compile(r"\n(?:[ \t]*\n)*([ \t]*)(\w*)(.?)", re.DOTALL)
 
     def __init__(self, block: Block) -> None:
@@ -72,6 +73,8 @@ class BlockEnd(Cutter):
 
 class SuffixEnd(Cutter):
     """Ends where the reply repeats the suffix's first line of text, unless the code needs its brackets."""
+
+    can_copy = True
 
     def __init__(self, prefix: str, suffix: str) -> None:
         super().__init__()
@@ -132,6 +135,8 @@ def _unmatched(code: str) -> tuple[list[str], list[str]]:
 class LineDeadline(Cutter):
     """Once writing has taken `seconds`, ends at the next line break after some text."""
 
+    can_copy = True
+
     def __init__(self, seconds: float) -> None:
         super().__init__()
         self._seconds, self._has_text = seconds, False
@@ -148,6 +153,8 @@ class LineDeadline(Cutter):
 
 
 class CarriageReturns(TextFilter):
+    can_copy = True
+
     def __init__(self) -> None:
         self._last = ""
 

@@ -9,28 +9,30 @@ import torch
 from configs.errors import GenerationError
 from llms.engine.task import Task
 
-Adjustment = Callable[[torch.Tensor, Task, list[int]], None]
+# Gets the scores, the task, the sequence's tokens, and how many of those are new. Healed tokens are not.
+Adjustment = Callable[[torch.Tensor, Task, list[int], int], None]
 
 
-def _bias(scores: torch.Tensor, task: Task, tokens: list[int]) -> None:
-    scores[list(task.bias)] += scores.new_tensor(list(task.bias.values()))
+def _bias(scores: torch.Tensor, task: Task, tokens: list[int], new: int) -> None:
+    assert task.bias is not None
+    scores += torch.from_numpy(task.bias).to(scores.device)
 
 
-def _favour_prompt(scores: torch.Tensor, task: Task, tokens: list[int]) -> None:
+def _favour_prompt(scores: torch.Tensor, task: Task, tokens: list[int], new: int) -> None:
     _weaken(scores, set(task.encoder_ids or task.prompt), 1 / task.options.encoder_repetition_penalty)
 
 
-def _penalise_repetition(scores: torch.Tensor, task: Task, tokens: list[int]) -> None:
+def _penalise_repetition(scores: torch.Tensor, task: Task, tokens: list[int], new: int) -> None:
     _weaken(scores, set(tokens[-task.options.repetition_penalty_range :]), task.options.repetition_penalty)
 
 
-def _penalise_counts(scores: torch.Tensor, task: Task, tokens: list[int]) -> None:
-    counts, options = collections.Counter(tokens[len(task.prompt) :]), task.options
+def _penalise_counts(scores: torch.Tensor, task: Task, tokens: list[int], new: int) -> None:
+    counts, options = collections.Counter(tokens[len(tokens) - new :]), task.options
     penalties = [options.presence_penalty + options.frequency_penalty * count for count in counts.values()]
     scores[list(counts)] -= scores.new_tensor(penalties)
 
 
-def _ban_repeated_ngrams(scores: torch.Tensor, task: Task, tokens: list[int]) -> None:
+def _ban_repeated_ngrams(scores: torch.Tensor, task: Task, tokens: list[int], new: int) -> None:
     lead = task.options.no_repeat_ngram_size - 1
     if not lead:
         _ban(scores, set(tokens))
@@ -40,16 +42,16 @@ def _ban_repeated_ngrams(scores: torch.Tensor, task: Task, tokens: list[int]) ->
         _ban(scores, {tokens[at] for at in after})
 
 
-def _ban_early_end(scores: torch.Tensor, task: Task, tokens: list[int]) -> None:
-    if len(tokens) < max(task.options.min_length, len(task.prompt) + task.options.min_tokens):
+def _ban_early_end(scores: torch.Tensor, task: Task, tokens: list[int], new: int) -> None:
+    if new < task.options.min_tokens or len(tokens) < task.options.min_length:
         _ban(scores, task.stop_ids)
 
 
-def _ban_listed(scores: torch.Tensor, task: Task, tokens: list[int]) -> None:
+def _ban_listed(scores: torch.Tensor, task: Task, tokens: list[int], new: int) -> None:
     _ban(scores, task.banned_ids)
 
 
-def _run_processors(scores: torch.Tensor, task: Task, tokens: list[int]) -> None:
+def _run_processors(scores: torch.Tensor, task: Task, tokens: list[int], new: int) -> None:
     ids, batch = torch.tensor([tokens], device=scores.device), scores[None]
     for processor in task.logits_processors:
         batch = processor(ids, batch)
@@ -70,7 +72,7 @@ def _ban(scores: torch.Tensor, ids: Collection[int]) -> None:
 
 # Each with what turns it on. The order is transformers', with OpenAI's two penalties after its own.
 _ADJUSTMENTS: tuple[tuple[Adjustment, Callable[[Task], object]], ...] = (
-    (_bias, lambda task: task.bias),
+    (_bias, lambda task: task.bias is not None),
     (_favour_prompt, lambda task: task.options.encoder_repetition_penalty != 1),
     (_penalise_repetition, lambda task: task.options.repetition_penalty != 1),
     (_penalise_counts, lambda task: task.options.presence_penalty or task.options.frequency_penalty),
@@ -86,9 +88,9 @@ class Adjuster:
         self._task = task
         self._steps = [step for step, is_on in _ADJUSTMENTS if is_on(task)]
 
-    def __call__(self, row: torch.Tensor, tokens: list[int]) -> torch.Tensor:
-        """The scores for the token after `tokens`. `row` is left as it is."""
+    def __call__(self, row: torch.Tensor, tokens: list[int], new: int) -> torch.Tensor:
+        """The scores for the token after `tokens`, whose last `new` are the reply's. `row` is left as it is."""
         scores = row.clone() if self._steps else row
         for step in self._steps:
-            step(scores, self._task, tokens)
+            step(scores, self._task, tokens, new)
         return scores

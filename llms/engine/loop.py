@@ -177,5 +177,5 @@ class Engine:
         if not isinstance(error, TabstopError):
             logger.error("A request failed.", exc_info=error)
             cause, error = error, GenerationError(f"The request failed: {type(error).__name__}: {error}")
-            error.__cause__ = cause
+            error.__cause__, error.without_input = cause, f"The request failed: {type(cause).__name__}."
         job.deliver(error)

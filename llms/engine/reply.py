@@ -1,6 +1,9 @@
 """One choice on its way out: tokens become text, and the rules for ending are applied."""
 
-from collections.abc import Sequence
+import codecs
+import copy
+import functools
+from typing import Self
 
 import attrs
 
@@ -10,14 +13,36 @@ from llms.text.pipeline import Piece, TextPipeline
 from llms.text.tokenizer import Tokenizer
 
 
+class Echo:
+    """The part of the prompt that every choice of a task starts with."""
+
+    def __init__(self, task: Task, tokenizer: Tokenizer) -> None:
+        self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        self.drops_space = task.starts_text and tokenizer.adds_space
+        self.tokens: list[Token] = []
+        self._text: list[str] = []
+        self._offset = task.first_offset
+
+    def add(self, token: Token) -> None:
+        self.tokens.append(Token(token.id, token.bytes, token.logprob, token.alternatives, self._offset))
+        self._text.append(self._decoder.decode(token.bytes.removeprefix(b" ") if self.drops_space else token.bytes))
+        self._offset += len(self._text[-1])
+        self.drops_space = False
+
+    @functools.cached_property
+    def text(self) -> str:
+        """Once all its tokens have been added."""
+        return "".join(self._text) + self._decoder.decode(b"", final=True)
+
+
 class Reply:
-    def __init__(self, task: Task, tokenizer: Tokenizer, echoed: Sequence[Token] = ()) -> None:
+    def __init__(self, task: Task, tokenizer: Tokenizer, echo: Echo) -> None:
         self._task = task
         self._hidden_ids = tokenizer.special_ids if task.options.skip_special_tokens else frozenset()
-        self._drops_space = task.starts_text and tokenizer.adds_space
-        self._offset = task.first_offset
-        self._text: list[str] = []
-        self._tokens: list[Token] = []
+        self._drops_space = echo.drops_space
+        self._offset = task.first_offset + len(echo.text)
+        self._text = [echo.text]
+        self._tokens = list(echo.tokens)
         self._retyped: list[int] = []
         self.owed = tokenizer.join(task.taken_back)
         """The bytes that healing took back, and that have not been written again yet."""
@@ -26,13 +51,17 @@ class Reply:
         self.length = 0
         self.total_logprob = 0.0
 
-        echo = TextPipeline[Token]()
-        for token in echoed:
-            self._collect(echo.push(token, self._without_implied_space(token.bytes)))
-        self._collect(echo.finish())
         self._pipeline = TextPipeline[Token](task.filters())
         if task.max_tokens == 0:
             self.finish("length")
+
+    def fork(self) -> Self | None:
+        """A reply that goes on from here, without the text so far. None if a filter cannot be copied."""
+        if not self._pipeline.can_fork:
+            return None
+        twin = copy.copy(self)
+        twin._pipeline, twin._text, twin._tokens, twin._retyped = self._pipeline.fork(), [], [], []
+        return twin
 
     def add(self, token: Token) -> None:
         self.total_logprob += token.logprob or 0.0

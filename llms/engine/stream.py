@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import queue
-from collections.abc import AsyncGenerator, Generator
+from collections.abc import AsyncGenerator, Callable, Generator
 from typing import Protocol
 
 from llms.engine.task import Deliver, Event, Task, Usage
@@ -24,13 +24,19 @@ class Runner(Protocol):
     def submit(self, task: Task, deliver: Deliver) -> Running: ...
 
 
+# None tells the reader that the stream was cancelled.
+_Item = Event | Exception | None
+
+
 class Stream:
-    """The work starts with the loop over it, and ends within a step when that loop is left."""
+    """The work starts with the loop over it, and ends within a step when that loop is left or on `cancel`."""
 
     def __init__(self, runner: Runner, task: Task) -> None:
         self.task = task
         self._runner = runner
         self._running: Running | None = None
+        self._wake_reader: Callable[[_Item], None] | None = None
+        self._cancelled = False
 
     @property
     def usage(self) -> Usage:
@@ -38,27 +44,27 @@ class Stream:
         return self._running.usage if self._running else Usage()
 
     def __iter__(self) -> Generator[Event, None, None]:
-        inbox: queue.SimpleQueue[Event | Exception] = queue.SimpleQueue()
-        self.start(inbox.put)
+        inbox = queue.SimpleQueue[_Item]()
+        self._start_for_reader(inbox.put)
         try:
-            while True:
-                yield (event := _unwrap(inbox.get()))
+            while not self._cancelled and (item := inbox.get()) is not None:
+                yield (event := _unwrap(item))
                 if event.usage:
                     return
         finally:
             self.cancel()
 
     async def __aiter__(self) -> AsyncGenerator[Event, None]:
-        loop, inbox = asyncio.get_running_loop(), asyncio.Queue[Event | Exception]()
+        loop, inbox = asyncio.get_running_loop(), asyncio.Queue[_Item]()
 
-        def deliver(item: Event | Exception) -> None:
+        def put(item: _Item) -> None:
             with contextlib.suppress(RuntimeError):  # the loop has closed, and the reader with it
                 loop.call_soon_threadsafe(inbox.put_nowait, item)
 
-        self.start(deliver)
+        self._start_for_reader(put)
         try:
-            while True:
-                yield (event := _unwrap(await inbox.get()))
+            while not self._cancelled and (item := await inbox.get()) is not None:
+                yield (event := _unwrap(item))
                 if event.usage:
                     return
         finally:
@@ -69,10 +75,20 @@ class Stream:
         if self._running:
             raise RuntimeError("A stream can be read only once.")
         self._running = self._runner.submit(self.task, deliver)
+        if self._cancelled:
+            self._running.cancel()
 
     def cancel(self) -> None:
+        """Ends the work, and the loop over the stream. Any thread may call it."""
+        self._cancelled = True
         if self._running:
             self._running.cancel()
+        if self._wake_reader:
+            self._wake_reader(None)
+
+    def _start_for_reader(self, put: Callable[[_Item], None]) -> None:
+        self.start(put)
+        self._wake_reader = put
 
 
 def _unwrap(item: Event | Exception) -> Event:

@@ -1,10 +1,12 @@
 """What goes into the engine, and what comes out."""
 
 import sys
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Literal
 
 import attrs
+import numpy as np
+from numpy.typing import NDArray
 
 from configs.generation import GenerationOptions
 from configs.request import LogitsProcessor, Owner, Priority, StoppingCriterion
@@ -26,7 +28,8 @@ class Task:
     """Sequences share cached tokens only with the same salt."""
     stop_ids: frozenset[int] = frozenset()
     banned_ids: frozenset[int] = frozenset()
-    bias: Mapping[int, float] = {}
+    bias: NDArray[np.float32] | None = None
+    """An amount for each token. Tasks may share it."""
     echo_from: int | None = None
     """The reply starts with the prompt's tokens from here on."""
     first_offset: int = 0

@@ -4,14 +4,12 @@ import functools
 
 import attrs
 
-from configs.errors import ContextLengthError, InvalidValueError
+from configs.errors import InvalidValueError
 from configs.request import Editor, Request
 from llms.editor import endings, fitting
 from llms.prompts import healing, limits
 from llms.prompts.layout import Layout
 from llms.prompts.prompt import Prompt
-
-_CHARACTERS_PER_TOKEN = 16
 
 
 @attrs.frozen
@@ -50,27 +48,29 @@ class PromptBuilder:
         return self._healed(fitted, prompt, by_default=True)
 
     def _plain(self, request: Request) -> Prompt:
-        prompt = self.layout.arrange(self._bounded(request))
-        room = limits.prompt_room(request.options, self.context_length)
-        if request.options.truncation_length and self.layout.shows_suffix(request) and len(prompt.ids) > room:
-            # Keeping only the end would lose a marker.
-            fitted = fitting.Fitter(self.layout.tokenizer).fit(request, Editor(), room, with_suffix=True)
-            return attrs.evolve(self.layout.arrange(fitted), is_fitted=True, truncated=True)
-        return prompt
+        options, tokenizer = request.options, self.layout.tokenizer
+        shows_suffix = self.layout.shows_suffix(request)
+        if not options.truncation_length:
+            for text in (request.prompt, request.suffix if shows_suffix else None, request.continuation):
+                if isinstance(text, str):
+                    limits.refuse_huge_text(text, tokenizer, self.context_length)
+            return self.layout.arrange(request)
+        if not isinstance(request.prompt, str):
+            return self.layout.arrange(request)
 
-    def _bounded(self, request: Request) -> Request:
-        """Spares the tokenizer a huge prompt, if its start alone is too long or only its end will be kept."""
-        size = _CHARACTERS_PER_TOKEN * self.context_length
-        for text in (request.prompt, request.suffix if self.layout.shows_suffix(request) else None):
-            if not isinstance(text, str) or len(text) <= size:
-                continue
-            keeps_end = request.options.truncation_length and request.suffix is None
-            needed = len(self.layout.tokenizer.encode(text[-size:] if keeps_end else text[:size], markers=True))
-            if needed > 2 * self.context_length and keeps_end:
-                return attrs.evolve(request, prompt=text[-size:])
-            if needed > 2 * self.context_length and not request.options.truncation_length:
-                raise ContextLengthError(needed, self.context_length, or_more=True)
-        return request
+        prefix, suffix, context = request.prompt, request.suffix, self.context_length
+        near = attrs.evolve(
+            request,
+            prompt=limits.worth_tokenising(lambda count: prefix[-count:], tokenizer, context),
+            suffix=suffix and limits.worth_tokenising(lambda count: suffix[:count], tokenizer, context),
+        )
+        prompt, room = self.layout.arrange(near), limits.prompt_room(options, self.context_length)
+        if shows_suffix and len(prompt.ids) > room:
+            # Keeping only the end would lose a marker.
+            fitted = fitting.Fitter(tokenizer).fit(request, Editor(), room, with_suffix=True)
+            return attrs.evolve(self.layout.arrange(fitted), is_fitted=True, truncated=True)
+        is_cut = near.prompt != request.prompt or (shows_suffix and near.suffix != request.suffix)
+        return attrs.evolve(prompt, truncated=prompt.truncated or is_cut)
 
     def _healed(self, request: Request, prompt: Prompt, by_default: bool) -> Prompt:
         options = request.options

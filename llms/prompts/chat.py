@@ -40,7 +40,17 @@ def rendered(request: Request, tokenizer: Tokenizer) -> Request:
     options = request.options
     if options.add_bos_token is None and own_template(tokenizer):  # a template writes the start token itself
         options = attrs.evolve(options, add_bos_token=False)
-    return attrs.evolve(request, prompt=_render(tokenizer, request.messages), options=options, is_chat=True)
+    prompt = tokenizer.unescape(_render(tokenizer, request.messages))
+    return attrs.evolve(request, prompt=prompt, options=options, is_chat=True)
+
+
+def with_typed_markers_escaped(request: Request, tokenizer: Tokenizer) -> Request:
+    """Hooks see the plain prompt and may change it. A marker that was typed in a message must still stay text."""
+    if not any(tokenizer.escape(each["content"]) != each["content"] for each in request.messages):
+        return request
+    return attrs.evolve(
+        request, prompt=tokenizer.escape_like(str(request.prompt), _render(tokenizer, request.messages))
+    )
 
 
 def _render(tokenizer: Tokenizer, messages: Sequence[Mapping[str, str]]) -> str:
@@ -51,7 +61,8 @@ def _render(tokenizer: Tokenizer, messages: Sequence[Mapping[str, str]]) -> str:
         template = _compile(own_template(tokenizer) or PLAIN_TEMPLATE)
         return template.render(messages=escaped, add_generation_prompt=True, **named)
     except (jinja2.TemplateError, TypeError) as error:
-        raise InvalidValueError(f"The model's chat template refuses these messages: {error}", "messages") from None
+        cause = "The model's chat template refuses these messages"
+        raise InvalidValueError(f"{cause}: {error}", "messages", without_input=f"{cause}.") from None
 
 
 @functools.lru_cache(8)

@@ -57,7 +57,7 @@ class Preparer:
         request = hooks.apply_conventions(self._editor_requests.recognise(sent))
         if isinstance(request.prompt, str):
             request = attrs.evolve(request, prompt=hooks.preprocess(request.prompt, request.options))
-        prompt = self._builder.build(request)
+        prompt = self._builder.build(chat.with_typed_markers_escaped(request, self._tokenizer))
         check_ids(self._tokenizer, "prompt", [*prompt.ids, *(prompt.encoder_ids or ())])
 
         options, echo_from = request.options, _echo_from(request, prompt)

@@ -1,6 +1,10 @@
 """The options that name tokens, as checked ids: which end a reply, which are banned, and which are biased."""
 
+import functools
 from collections.abc import Iterable
+
+import numpy as np
+from numpy.typing import NDArray
 
 from configs.errors import InvalidValueError
 from configs.generation import GenerationOptions
@@ -20,6 +24,8 @@ def check_ids(tokenizer: Tokenizer, name: str, ids: Iterable[int]) -> frozenset[
 class TokenRules:
     def __init__(self, tokenizer: Tokenizer, model_stop_ids: frozenset[int]) -> None:
         self._tokenizer, self._model_stop_ids = tokenizer, model_stop_ids
+        # The prompts of one call have the same words, which can take longer to tokenise than a prompt.
+        self._resolved = functools.lru_cache(16)(self._resolve)
 
     def stop_ids(self, options: GenerationOptions, prompt: Prompt) -> frozenset[int]:
         # A special token leaves no text, so a stop string that spells one can only mean the token.
@@ -31,11 +37,13 @@ class TokenRules:
         banned = check_ids(self._tokenizer, "suppress_tokens", options.suppress_tokens)
         return banned | self._model_stop_ids if options.ban_eos_token else banned
 
-    def bias(self, options: GenerationOptions) -> dict[int, float]:
-        bias: dict[int, float] = {}
-        for key, amount in options.logit_bias.items():
-            for token in check_ids(self._tokenizer, "logit_bias", self._ids_of(key)):
-                bias[token] = bias.get(token, 0) + amount
+    def bias(self, options: GenerationOptions) -> NDArray[np.float32] | None:
+        return self._resolved(tuple(options.logit_bias.items())) if options.logit_bias else None
+
+    def _resolve(self, amounts: tuple[tuple[int | str, float], ...]) -> NDArray[np.float32]:
+        bias = np.zeros(self._tokenizer.size, np.float32)
+        for key, amount in amounts:
+            bias[list(check_ids(self._tokenizer, "logit_bias", self._ids_of(key)))] += amount
         return bias
 
     def _ids_of(self, key: int | str) -> list[int]:

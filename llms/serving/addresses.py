@@ -25,9 +25,11 @@ def claimable_address(host: str, port: int) -> str:
     except ValueError:
         raise TabstopError(f"The host must be an IP address such as 127.0.0.1, not {host!r}.") from None
     except OSError as error:
-        reason = os.strerror(error.errno) if error.errno else error
-        raise TabstopError(
-            f"Cannot listen on {host} port {port} ({reason}); choose another with --host or --port."
-        ) from None
+        raise cannot_listen(host, port, error) from None
     shown = "127.0.0.1" if ip.is_unspecified else f"[{host}]" if ip.version == 6 else host
     return f"http://{shown}:{port}"
+
+
+def cannot_listen(host: str, port: int, error: OSError) -> TabstopError:
+    reason = os.strerror(error.errno) if error.errno else error
+    return TabstopError(f"Cannot listen on {host} port {port} ({reason}); choose another with --host or --port.")

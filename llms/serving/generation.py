@@ -20,6 +20,8 @@ from llms.engine.stream import Stream
 from llms.engine.task import Event, Usage, join_events
 from llms.serving.host import Host
 from llms.serving.keys import Key
+from llms.serving.pacing import paced
+from llms.serving.reply_size import ReplySize
 
 logger = logging.getLogger("tabstop")
 
@@ -49,18 +51,27 @@ class Generation:
 
     @classmethod
     async def prepare(cls, call: Call, make_requests: Callable[[], Sequence[Request]]) -> Generation:
-        """Checks every request before any of them starts."""
-
-        def check_and_tokenise() -> Generation:
-            requests = _owned(_seeded(make_requests()), call.key)
-            return cls(call, [call.llm.answer(each) for each in requests])
-
-        # On a thread, so that a large prompt stalls no other stream.
-        return await asyncio.to_thread(check_and_tokenise)
+        """Checks every request before any of them starts. If it is cancelled, it ends with the prompt at hand."""
+        threads = call.host.threads
+        requests = await threads.run(lambda: _owned(_seeded(make_requests()), call.key))
+        size, streams = ReplySize(len(requests)), []
+        # A key's batches take turns, so that together they use one core at most.
+        turn = call.host.batch_turns[call.key] if len(requests) > 1 else contextlib.nullcontext()
+        for request in requests:
+            async with turn:
+                stream = await threads.run(call.llm.answer, request)
+            stream.task = size.add(stream.task)
+            streams.append(stream)
+        return cls(call, streams)
 
     @property
     def truncated(self) -> bool:
         return any(stream.task.truncated for stream in self.streams)
+
+    @property
+    def options(self) -> GenerationOptions:
+        """The first request's."""
+        return self.streams[0].task.options
 
     def stream_of(self, choice: int) -> Stream:
         return self._choices[choice]
@@ -79,14 +90,18 @@ class Generation:
 
     async def collect(self) -> list[Event]:
         """One event for each choice."""
+        choices: list[list[Event]] = [[] for _ in self._choices]
         async with contextlib.aclosing(self._events()) as events:
-            return join_events([event async for event in events])
+            async for event in events:
+                choices[event.index].append(event)
+        return [join_events(choice)[0] async for choice in paced(choices) if choice]
 
     def stream(self) -> AsyncGenerator[Event, None]:
         """Each event as it comes."""
         if any((each.task.options.best_of or 0) > each.task.options.n for each in self.streams):
             raise InvalidValueError("best_of cannot be combined with stream.", "best_of")
-        return self._events(MAX_UNREAD_EVENTS)
+        # Behind an echo even a quick client falls far back, since the echo takes long to send.
+        return self._events(math.inf if self.options.echo else MAX_UNREAD_EVENTS)
 
     async def _events(self, most_unread: float = math.inf) -> AsyncGenerator[Event, None]:
         loop, inbox = asyncio.get_running_loop(), asyncio.Queue[tuple[int, Event | Exception]]()
@@ -100,8 +115,10 @@ class Generation:
 
         outcome, unfinished = "cancelled", len(self.streams)
         try:
-            for stream in self.streams:
-                stream.start(functools.partial(deliver, self._choices.index(stream)))
+            first_index = 0
+            async for stream in paced(self.streams):
+                stream.start(functools.partial(deliver, first_index))
+                first_index += stream.task.options.n
             while unfinished:
                 first_index, item = await inbox.get()
                 if isinstance(item, Exception):

@@ -1,5 +1,7 @@
 """The model that a server holds, from before it is loaded until the server stops."""
 
+import asyncio
+import collections
 import functools
 import json
 import logging
@@ -13,8 +15,10 @@ from configs.errors import TabstopError, UnavailableError
 from configs.settings import Settings
 from llms.base import LLM
 from llms.engine.task import Occupancy
+from llms.serving.keys import Key
 from llms.serving.metrics import Metrics
 from llms.serving.places import Places
+from llms.serving.threads import Threads
 
 logger = logging.getLogger("tabstop")
 
@@ -26,7 +30,9 @@ class Host:
     def __init__(self, llm: LLM | None = None) -> None:
         """Without a model, `start` loads the one that the environment names."""
         self._llm = llm
+        self._stopped = False
         self.metrics = Metrics(self._gauges)
+        self.batch_turns = collections.defaultdict[Key | None, asyncio.Lock](asyncio.Lock)
 
     @functools.cached_property
     def settings(self) -> Settings:
@@ -36,12 +42,18 @@ class Host:
     def places(self) -> Places:
         return Places(self.settings)
 
+    @functools.cached_property
+    def threads(self) -> Threads:
+        return Threads(self.settings.max_queue)
+
     @property
     def ready(self) -> bool:
-        return self._llm is not None
+        return self._llm is not None and not self._stopped
 
     @property
     def llm(self) -> LLM:
+        if self._stopped:
+            raise UnavailableError("The server is stopping.")
         if self._llm is None:
             raise UnavailableError("The model is still loading.")
         return self._llm
@@ -52,8 +64,9 @@ class Host:
         threading.Thread(target=self._load, name="tabstop-load", daemon=True).start()
 
     def stop(self) -> None:
+        self._stopped = True
         if self._llm:
-            self._llm.close()
+            self._llm.retire()
 
     def _gauges(self) -> dict[str, tuple[str, float]]:
         engine = self._llm.occupancy if self._llm else Occupancy()
@@ -73,8 +86,11 @@ class Host:
             logger.exception("The model failed to load.")
             _exit("The model failed to load; the cause is above.")
         llm.when_engine_dies(lambda _: _exit("The engine has stopped; the cause is above.", delay=1))
-        self._llm = llm
-        print(_welcome(llm), flush=True)
+        welcome, self._llm = _welcome(llm), llm
+        if self._stopped:
+            llm.retire()
+        else:
+            print(welcome, flush=True)
 
 
 def _exit(message: str, delay: float = 0) -> NoReturn:

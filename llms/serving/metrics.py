@@ -6,9 +6,11 @@ every server on the machine shares.
 
 import bisect
 import collections
+import contextlib
 import itertools
 from collections.abc import Callable, Iterator, Mapping
 
+import bentoml
 import prometheus_client
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
@@ -38,6 +40,7 @@ class Metrics(Collector):
         self._requests = collections.Counter[tuple[str, ...]]()
         self._refusals = collections.Counter[tuple[str, ...]]()
         self._tokens = collections.Counter[tuple[str, ...]]({("prompt",): 0, ("cached",): 0, ("completion",): 0})
+        self._in_progress = collections.Counter({"/v1/completions": 0})
         self._waits, self._paces = _Histogram(), _Histogram()
 
     def record(self, route: str, outcome: str, usage: Usage) -> None:
@@ -48,6 +51,14 @@ class Metrics(Collector):
             self._waits.observe(usage.wait)
         if usage.tokens_per_second:
             self._paces.observe(1 / usage.tokens_per_second)
+
+    @contextlib.contextmanager
+    def in_progress(self, route: str) -> Iterator[None]:
+        self._in_progress[route] += 1
+        try:
+            yield
+        finally:
+            self._in_progress[route] -= 1
 
     def record_refusal(self, status: int) -> None:
         self._refusals[str(status),] += 1
@@ -72,6 +83,17 @@ class Metrics(Collector):
         yield self._paces.family("tabstop_time_per_token_seconds", "A request's mean time for each later token.")
         for name, (summary, value) in self._gauges().items():
             yield GaugeMetricFamily(f"tabstop_{name}", summary, value)
+        yield self._bentoml_gauge()
+
+    def _bentoml_gauge(self) -> Metric:
+        """BentoCloud scales on this, so it has the name and the labels that BentoML's own middleware gives it."""
+        labels = ["endpoint", "service_name", "service_version", "runner_name"]
+        family = GaugeMetricFamily("bentoml_service_request_in_progress", "Open requests.", labels=labels)
+        context = bentoml.server_context
+        names = [context.bento_name or "", context.bento_version or "", context.service_name or ""]
+        for route, count in self._in_progress.items():
+            family.add_metric([route, *names], count)
+        return family
 
     def render(self) -> bytes:
         return prometheus_client.generate_latest(self)

@@ -1,12 +1,13 @@
 """What a Bento of tabstop holds, and how its image is made."""
 
 import importlib.metadata
-import re
 import tomllib
 from pathlib import Path
 
 import attrs
 import bentoml
+from packaging.requirements import Requirement
+from packaging.version import Version
 
 import llms
 
@@ -50,12 +51,13 @@ def requirements() -> list[str]:
         )
     except importlib.metadata.PackageNotFoundError:
         return []
-    return [_pinned(requirement) for requirement in declared or () if "extra ==" not in requirement]
+    needed = (each for each in map(Requirement, declared or ()) if not each.marker or each.marker.evaluate())
+    return list(map(_pinned, needed))
 
 
-def _pinned(requirement: str) -> str:
-    name = re.split(r"[^\w.-]", requirement)[0]
+def _pinned(requirement: Requirement) -> str:
     try:
-        return f"{name}=={importlib.metadata.version(name).partition('+')[0]}"
+        # The public version, without a local part such as torch's +cpu.
+        return f"{requirement.name}=={Version(importlib.metadata.version(requirement.name)).public}"
     except importlib.metadata.PackageNotFoundError:
-        return requirement
+        return str(requirement)

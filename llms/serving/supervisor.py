@@ -1,34 +1,46 @@
-"""What happens in BentoML's supervisor, before the port opens."""
+"""BentoML's supervisor, the process that opens the port and starts the worker: its checks, and how both end."""
 
+import contextlib
+import errno
+import functools
 import logging
 import os
+import signal
 import sys
+import threading
+import time
 from types import TracebackType
 
+import circus.controller
+import circus.sighandler
 import click
+import psutil
 
 from configs.errors import TabstopError
 from configs.generation import GenerationOptions
 from configs.settings import DEFAULT_MODEL, Settings
 from llms.base import LLM
-from llms.serving.addresses import claimable_address, is_loopback
+from llms.serving.addresses import cannot_listen, claimable_address, is_loopback
 from llms.serving.host import ADDRESS_VARIABLE
 from llms.serving.keys import Keys
 
 logger = logging.getLogger("tabstop")
+
+_SUPERVISOR_VARIABLE = "_TABSTOP_SUPERVISOR"
 
 
 def prepare_to_serve(is_bento: bool) -> None:
     """Checks the port and the settings, and imports the model. A mistake ends the command with one sentence."""
     # Without this, a worker that cannot load its model is restarted for ever.
     os.environ["BENTOML_CONTAINERIZED"] = "true"
-    sys.excepthook = _report_unless_worker_ended
     if is_bento:
         os.environ.setdefault("TABSTOP_MODEL", DEFAULT_MODEL)  # a model that is named never falls back
+    context = click.get_current_context(silent=True)
+    given = context.params if context else {}
+    host, port = given.get("host") or "0.0.0.0", given.get("port") or 3000
     try:
         has_keys = Keys(Settings.from_environment()).required
-        if context := click.get_current_context(silent=True):
-            host, port = context.params.get("host") or "0.0.0.0", context.params.get("port") or 3000
+        if context:
             os.environ[ADDRESS_VARIABLE] = claimable_address(host, port)
             if not has_keys and not is_loopback(host):
                 logger.warning("Listening on %s without an API key: anyone who can reach it can use the model.", host)
@@ -38,9 +50,45 @@ def prepare_to_serve(is_bento: bool) -> None:
     except TabstopError as error:
         sys.exit(f"Error: {error}")
     os.environ["TABSTOP_MODEL"] = llm.model_id  # so that the worker does not try the default model again
+    os.environ[_SUPERVISOR_VARIABLE] = str(os.getpid())
+    sys.excepthook = functools.partial(_report, host, port)
+    circus.controller.SysHandler = _Signals
 
 
-def _report_unless_worker_ended(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
-    """A worker that gives up has said why. The supervisor's own traceback would bury that."""
-    if "No active process" not in str(error):
+def exit_with_supervisor() -> None:
+    """For a worker. One whose supervisor was killed would otherwise keep the port and the memory."""
+
+    def watch(supervisor: int) -> None:
+        while os.getppid() == supervisor:
+            time.sleep(0.5)
+        os._exit(1)
+
+    if (supervisor := int(os.environ.pop(_SUPERVISOR_VARIABLE, 0))) not in (0, os.getpid()):
+        threading.Thread(target=watch, args=(supervisor,), name="tabstop-orphan", daemon=True).start()
+
+
+class _Signals(circus.sighandler.SysHandler):
+    """The supervisor's own handler waits in silence, and ignores a second Ctrl+C."""
+
+    _is_stopping = False
+
+    def quit(self) -> None:
+        self._is_stopping = True
+        super().quit()
+
+    def handle_int(self) -> None:
+        if not self._is_stopping:
+            print("\nWaiting for open replies to end. Press Ctrl+C again to stop now.", file=sys.stderr, flush=True)
+            self.quit()
+            return
+        for worker in psutil.Process().children(recursive=True):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                worker.kill()
+        os._exit(128 + signal.SIGINT)
+
+
+def _report(host: str, port: int, kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
+    if isinstance(error, OSError) and error.errno == errno.EADDRINUSE:  # the port was taken after it was checked
+        print(f"Error: {cannot_listen(host, port, error)}", file=sys.stderr)
+    elif "No active process" not in str(error):  # a worker that gives up has said why
         sys.__excepthook__(kind, error, trace)

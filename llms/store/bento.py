@@ -16,6 +16,7 @@ from bentoml._internal.configuration.containers import BentoMLContainer
 from bentoml.exceptions import BentoMLException
 
 from configs.errors import ModelError
+from llms.store.home import require_home
 
 # A stored model is a folder that transformers can read, with a tokenizer.json and with weights as safetensors.
 FORMAT = "1"
@@ -32,6 +33,7 @@ def make_tag(title: str, version: str) -> bentoml.Tag:
 def get(tag: str | bentoml.Tag) -> bentoml.Model | None:
     if isinstance(tag, str) and not re.fullmatch(r"[a-z0-9][a-z0-9_.-]*(:[a-z0-9_.-]+)?", tag):
         return None
+    require_home()
     try:
         return bentoml.models.get(str(tag))
     except (BentoMLException, ValueError):
@@ -80,6 +82,7 @@ def save(tag: bentoml.Tag, labels: Mapping[str, str], write: Callable[[Path], No
 
 
 def _root() -> Path:
+    require_home()
     return Path(BentoMLContainer.model_store.get()._path)
 
 

@@ -1,6 +1,5 @@
 """Brings a source's tokenizer into a folder, always with a `tokenizer.json`."""
 
-import contextlib
 import shutil
 from pathlib import Path
 from typing import Any
@@ -40,11 +39,20 @@ def copy_tokenizer(source: Source, folder: Path) -> None:
 def _convert(folder: Path) -> Any:
     import transformers
 
-    with contextlib.suppress(Exception):
+    try:
         return transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False).backend_tokenizer
-    with contextlib.suppress(Exception):
-        return _byte_level(folder)
-    raise ModelError("The model's tokenizer cannot be converted; name one that has a tokenizer.json with --tokenizer.")
+    except Exception as error:  # neither library raises a narrower type
+        cause = error
+    if (folder / "vocab.json").exists() and (folder / "merges.txt").exists():
+        try:
+            return _byte_level(folder)
+        except Exception as error:
+            cause = error
+    reason = " ".join(str(cause).split()).rstrip(".")
+    raise ModelError(
+        f"The model's tokenizer cannot be converted ({type(cause).__name__}: {reason}); "
+        "name one that has a tokenizer.json with --tokenizer."
+    ) from cause
 
 
 def _byte_level(folder: Path) -> tokenizers.Tokenizer:

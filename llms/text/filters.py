@@ -10,6 +10,8 @@ class TextFilter:
     ended = False
     only_cuts = False
     """True if what goes out is always the start of what came in. Token offsets then survive any holding back."""
+    can_copy = False
+    """True if `copy.copy` gives one that goes on by itself. Otherwise beam search replays each beam's text."""
 
     def feed(self, text: str) -> str:
         return text
@@ -40,6 +42,8 @@ class Cutter(TextFilter):
 
 
 class StopStrings(Cutter):
+    can_copy = True
+
     def __init__(self, stops: Sequence[str]) -> None:
         super().__init__()
         self._stops = [stop for stop in stops if stop]
@@ -60,6 +64,7 @@ class StopStrings(Cutter):
 class BlankLines(Cutter):
     """Ends the reply at two empty lines in a row, however the tokens divide them."""
 
+    can_copy = True
     _END = re.compile(r"(\r?\n[ \t]*){2}\r?\n")
     _POSSIBLE_START = re.compile(r"(\r?\n[ \t]*){0,2}\r?\Z")
 
@@ -72,6 +77,8 @@ class BlankLines(Cutter):
 
 
 class Replace(TextFilter):
+    can_copy = True
+
     def __init__(self, character: str, replacement: str) -> None:
         self._character, self._replacement = character, replacement
 

@@ -1,9 +1,10 @@
 """Turns tokens' bytes into final text, and keeps track of where in that text each token starts."""
 
 import codecs
+import copy
 from collections import deque
 from collections.abc import Sequence
-from typing import Generic, TypeVar
+from typing import Generic, Self, TypeVar
 
 from llms.text.filters import TextFilter
 
@@ -22,6 +23,17 @@ class TextPipeline(Generic[Label]):
     @property
     def ended_by(self) -> TextFilter | None:
         return next((stage.filter for stage in reversed(self._stages) if stage.filter.ended), None)
+
+    @property
+    def can_fork(self) -> bool:
+        return all(stage.filter.can_copy for stage in self._stages)
+
+    def fork(self) -> Self:
+        """Another pipeline that goes on from here."""
+        twin = type(self)()
+        twin._decoder.setstate(self._decoder.getstate())
+        twin._stages = [stage.fork() for stage in self._stages]
+        return twin
 
     def push(self, label: Label, data: bytes) -> list[Piece[Label]]:
         return self._pass_on([(label, self._decoder.decode(data))], last=False)
@@ -42,6 +54,11 @@ class _Stage(Generic[Label]):
         self.filter = text_filter
         self._flushed = False
         self._held: deque[Piece[Label]] = deque()
+
+    def fork(self) -> Self:
+        twin = copy.copy(self)
+        twin.filter, twin._held = copy.copy(self.filter), self._held.copy()
+        return twin
 
     def push(self, pieces: list[Piece[Label]], last: bool) -> list[Piece[Label]]:
         out = [(label, self.filter.feed(text) if text and self._open else "") for label, text in pieces]

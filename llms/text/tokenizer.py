@@ -5,6 +5,7 @@ transformers' wrapper is left out on purpose: it changes the ids of some code mo
 
 import bisect
 import functools
+import itertools
 import json
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -76,6 +77,25 @@ class Tokenizer:
     def escape(self, text: str) -> str:
         """Breaks up the spelling of special tokens, for `encode_escaped`."""
         return self._special_spelling.sub(lambda found: found[0][0] + _ESCAPE + found[0][1:], text)
+
+    def unescape(self, text: str) -> str:
+        return text.replace(_ESCAPE, "")
+
+    def escape_like(self, text: str, escaped: str) -> str:
+        """`text` is an edit of `escaped`, made without its escapes. This puts them back on the same markers."""
+        original = self.unescape(escaped)
+        if original in text:
+            return text.replace(original, escaped)
+        pattern = self._special_spelling
+        before, after = pattern.findall(original), pattern.findall(text)
+        # Escaping splits a spelling after its first character.
+        places = {found.start() - 1 - count for count, found in enumerate(re.finditer(_ESCAPE, escaped))}
+        was_escaped = [found.start() in places for found in pattern.finditer(original)]
+        if before != after:  # nothing says which is which now, so every marker of such a spelling stays text
+            typed = set(itertools.compress(before, was_escaped))
+            was_escaped = [spelling in typed for spelling in after]
+        flags = iter(was_escaped)
+        return pattern.sub(lambda found: self.escape(found[0]) if next(flags) else found[0], text)
 
     def encode_escaped(self, text: str) -> list[int]:
         """As `encode` with markers, except for those that went through `escape`."""

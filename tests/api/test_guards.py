@@ -1,7 +1,7 @@
 """Keys, origins, limits and metrics."""
 
 import asyncio
-import contextlib
+import io
 import json
 import logging
 import threading
@@ -9,26 +9,19 @@ import threading
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from prometheus_client.parser import text_string_to_metric_families
 
 from configs.errors import InvalidValueError
 from configs.settings import Settings
-from llms import LLM
-from llms.api import body, openapi, responses
+from llms.api import body, openapi
 from llms.api.app import ENDPOINTS
 from llms.serving import generation
 from llms.serving.keys import Keys
-from tests.support.http import serving
+from tests.support import checkpoints
+from tests.support import vocabularies as v
+from tests.support.http import guarded, metric
 
 PATH = "/v1/completions"
 SHORT = {"prompt": "def area(width, height):", "max_tokens": 1}
-
-
-@contextlib.contextmanager
-def guarded(tiny, **settings):
-    with LLM.from_pretrained(tiny("qwen2"), **settings) as llm, serving(llm) as client:
-        client.llm = llm
-        yield client
 
 
 @pytest.fixture(scope="module")
@@ -39,17 +32,6 @@ def open_server(tiny):
 
 def bearer(key):
     return {"authorization": f"Bearer {key}"}
-
-
-def metric(client, name, **labels):
-    samples = (
-        sample for family in text_string_to_metric_families(client.get("/metrics").text) for sample in family.samples
-    )
-    return sum(
-        sample.value
-        for sample in samples
-        if sample.name == f"tabstop_{name}" and labels.items() <= sample.labels.items()
-    )
 
 
 def test_a_key_protects_every_route_of_the_model_and_no_probe(tiny):
@@ -195,16 +177,29 @@ def test_a_body_of_undeclared_length_is_limited_too(open_server):
     assert open_server.post(PATH, content=iter([b" " * (1 << 20)] * 9)).status_code == 413
 
 
-def test_a_huge_prompt_is_not_tokenised_whole(open_server, monkeypatch):
-    tokenizer, sizes = open_server.llm.tokenizer, []
-    encode = tokenizer.encode
-    monkeypatch.setattr(tokenizer, "encode", lambda text, **options: sizes.append(len(text)) or encode(text, **options))
-    huge = "a b " * 1_000_000
-    assert "or more" in open_server.refused(PATH, prompt=huge)["message"]
-    assert "or more" in open_server.refused(PATH, prompt="a", suffix=huge, raw=True)["message"]
-    open_server.ok(PATH, prompt=huge, truncation_length=50)
-    open_server.ok(PATH, prompt=huge, suffix=huge)
-    assert max(sizes) < 5000
+@pytest.mark.parametrize(("unit", "most"), [("a b ", 5000), (" ", 1 << 18), ("\n\t", 1 << 18)])
+def test_a_huge_prompt_is_not_tokenised_whole(tmp_path, monkeypatch, unit, most):
+    long_tokens = v.byte_level(unflagged=[" " * 64, "\n\t" * 32, *v.QWEN])
+    with guarded(lambda name: checkpoints.build(name, tmp_path / name, long_tokens)) as client:
+        tokenizer, sizes, huge = client.llm.tokenizer, [], unit * (2_000_000 // len(unit))
+        encode = tokenizer.encode
+        monkeypatch.setattr(tokenizer, "encode", lambda text, **given: sizes.append(len(text)) or encode(text, **given))
+        for path, fields in (
+            (PATH, {"prompt": huge}),
+            (PATH, {"prompt": "a", "suffix": huge, "raw": True}),
+            ("/v1/chat/completions", {"messages": [{"role": "user", "content": huge}]}),
+        ):
+            assert client.refused(path, **fields)["code"] == "context_length_exceeded"
+        with pytest.raises(InvalidValueError, match="maximum context length"):
+            client.llm.score("a", huge)
+        assert max(sizes) < 5000
+        for fields in (
+            {"truncation_length": 50},
+            {"suffix": huge},
+            {"suffix": huge, "raw": True, "truncation_length": 50},
+        ):
+            assert client.post(PATH, json={"prompt": huge, **fields}).headers["x-tabstop-truncated"] == "true"
+        assert max(sizes) <= most
 
 
 def test_a_full_queue_and_a_keys_cap_refuse_at_once_and_recover(tiny, tmp_path):
@@ -252,18 +247,20 @@ def call_directly(client, messages, send):
     asyncio.run(asyncio.wait_for(client.app(scope, receive, send), 60))
 
 
-def test_a_client_that_stops_reading_holds_little_and_loses_its_place(open_server, monkeypatch):
+def test_a_client_that_falls_behind_holds_little(open_server, monkeypatch):
     monkeypatch.setattr(generation, "MAX_UNREAD_EVENTS", 50)
-    monkeypatch.setattr(responses, "WRITE_SECONDS", 1)
+    sent = []
 
     async def send(message):
-        if message["type"] == "http.response.body":
-            await asyncio.Future()
+        sent.append(message.get("body", b""))
+        while message["type"] == "http.response.body" and open_server.llm.occupancy.pages_in_use:
+            await asyncio.sleep(0.01)
 
     before = metric(open_server, "tokens_total", kind="completion")
     request = {"prompt": "a", "n": 8, "max_tokens": 140, "logit_bias": {"b": 100}, "stream": True}
     call_directly(open_server, [{"type": "http.request", "body": json.dumps(request).encode()}], send)
-    assert metric(open_server, "tokens_total", kind="completion") - before < 100
+    assert b"fell more than 50 events behind" in b"".join(sent)
+    assert metric(open_server, "tokens_total", kind="completion") - before < 8 * 140
     assert metric(open_server, "queue_length") == metric(open_server, "cache_pages_in_use") == 0
 
 
@@ -301,7 +298,7 @@ def test_metrics_count_what_happened_under_fixed_labels(tiny):
 
 OPERATIONS = {path: item["post"] for path, item in openapi.describe(ENDPOINTS)["paths"].items() if "post" in item}
 TEXT = st.text(st.characters(), max_size=6) | st.sampled_from(
-    ["\ud83d", "<|fim_prefix|>", "\r\n", "{0}", "never", "12", "\ufeff"]
+    ["\ud83d", "<|fim_prefix|>", "\r\n", "{0}", "never", "12", "\ufeff", "private"]
 )
 SCALARS = st.none() | st.booleans() | st.integers(-2, 20) | st.integers() | st.floats(0, 1) | st.floats() | TEXT
 VALUES = st.recursive(
@@ -316,9 +313,19 @@ def fields_of(draw, schema):
     return {name: draw(VALUES | fields_of(kind) if "properties" in kind else VALUES) for name, kind in kinds.items()}
 
 
+@pytest.fixture(scope="module")
+def log():
+    logger, handler = logging.getLogger("tabstop"), logging.StreamHandler(io.StringIO())
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
+    yield handler.stream
+    logger.setLevel(logging.NOTSET)
+    logger.removeHandler(handler)
+
+
 @settings(max_examples=600)
 @given(st.sampled_from(sorted(OPERATIONS)), st.data())
-def test_no_body_gets_a_500(open_server, path, data):
+def test_no_body_gets_a_500_or_puts_its_text_in_the_log(open_server, log, path, data):
     valid = {
         "prompt": "def a",
         "inputs": "a",
@@ -330,3 +337,4 @@ def test_no_body_gets_a_500(open_server, path, data):
     response = open_server.post(path.format(engine="e"), content=json.dumps(valid | changes))
     assert response.status_code in (200, 400, 422), response.text
     assert response.status_code != 200 or '{"error":' not in response.text
+    assert "private" not in log.getvalue()

@@ -1,3 +1,4 @@
+import os
 import subprocess
 import sys
 
@@ -7,6 +8,7 @@ from configs.errors import InvalidValueError
 from configs.generation import GenerationOptions
 from configs.settings import Settings
 from configs.starcoder import StarCoderConfig
+from llms import LLM
 from tests.support import PROJECT
 
 construct = StarCoderConfig().model_construct_env
@@ -101,3 +103,20 @@ def test_the_command_and_the_supervisor_import_nothing_heavy(module, absent):
     modules = subprocess.check_output([sys.executable, "-c", script], cwd=PROJECT, text=True).split()
     assert module in modules
     assert not {"torch", "numba", absent} & set(modules)
+
+
+@pytest.mark.parametrize(
+    ("variable", "hint"),
+    [
+        ("TABSTOP_TEMPRATURE", "; did you mean TABSTOP_TEMPERATURE?"),
+        ("TABSTOP_APIKEY", "; did you mean TABSTOP_API_KEY?"),
+        ("tabstop_threads", "; did you mean TABSTOP_THREADS?"),
+        ("TABSTOP_XYZZY", "."),
+    ],
+)
+def test_an_unknown_variable_is_named_once_without_its_value(monkeypatch, caplog, variable, hint):
+    monkeypatch.setattr(
+        os, "environ", {**os.environ, variable: "s3cret", "TABSTOP_N_PREDICT": "1", "TABSTOP_PORT": "1"}
+    )
+    LLM(), LLM()
+    assert caplog.messages == [f"{variable} is not one of tabstop's variables, and is ignored{hint}"]

@@ -2,12 +2,13 @@
 
 import collections
 import math
+from unittest import mock
 
 import numpy as np
 import pytest
 import torch
 import transformers as hf
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from configs.errors import InvalidValueError
@@ -15,8 +16,10 @@ from configs.generation import GenerationOptions
 from llms import LLM
 from llms.engine.sampler import Sampler
 from llms.engine.task import join_events
+from llms.text.filters import StopStrings
 from tests.conftest import GPT2
 from tests.support import checkpoints
+from tests.support import vocabularies as v
 from tests.support.engines import ids_of, random_logits, scripted
 from tests.support.http import force
 
@@ -207,7 +210,8 @@ def test_length_and_text_options(api, gpt2):
         "",
     )
     assert api.complete(ignore_eos=True, stop="<|endoftext|>", **force(50256))["finish_reason"] == "stop"
-    assert gpt2.stream("A", logit_bias={" cat sat": 3, "3797": 1}).task.bias == {3797: 4, 3332: 3}
+    bias = gpt2.stream("A", logit_bias={" cat sat": 3, "3797": 1}).task.bias
+    assert {token: bias[token] for token in np.flatnonzero(bias)} == {3797: 4, 3332: 3}
     chunks = api.chunks("/v1/completions", prompt="A", max_tokens=7, stream_interval=3, **force(3797))
     assert [chunk["choices"][0]["text"].count("cat") for chunk in chunks[:-1]] == [3, 3, 1]
     given_ids = api.complete(max_tokens=1, add_bos_token=True, return_token_ids=True, **force(3797))
@@ -251,3 +255,39 @@ def test_a_bad_value_or_pair_is_refused_by_name(api, gpt2, options, names):
     assert all(name in message for name in names)
     with pytest.raises(InvalidValueError):
         gpt2.stream("A", **options)
+
+
+@pytest.mark.parametrize("prompt", ["x = foobar", "x = fo", "x = "])
+def test_healed_tokens_do_not_count_towards_min_tokens(gpt2, prompt):
+    (choice,) = join_events(list(gpt2.stream(prompt, suffix="\n", min_tokens=2, temperature=0, **force(50256))))
+    assert (len(choice.tokens), choice.tokens[-1].id) == (3, 50256)
+
+
+def test_healed_tokens_are_not_penalised_as_part_of_the_reply():
+    def script(context):
+        return torch.zeros(v.plain().size).index_fill(0, torch.tensor(v.plain().encode("z")), 1)
+
+    with scripted(script) as driver:
+        ids = v.plain().encode("\nz")
+        (choice,) = driver.run(ids, token_healing=True, presence_penalty=2, temperature=0, max_tokens=1)
+    assert (list(choice.retyped_ids), choice.text) == (ids[1:], "z")
+
+
+def test_a_beam_searchs_filters_see_each_token_a_fixed_number_of_times(monkeypatch):
+    feed, calls = StopStrings.feed, []
+    monkeypatch.setattr(StopStrings, "feed", lambda self, text: calls.append(text) or feed(self, text))
+    with scripted(pages=400) as driver:
+        (choice,) = driver.run([1], num_beams=4, stop="never!", max_tokens=200, ignore_eos=True)
+    assert len(choice.tokens) == 200
+    assert len(calls) <= (4 + 1) * 200 + 8
+
+
+@given(st.integers(1, 99), st.lists(st.text("ein s", min_size=1, max_size=2), min_size=1, max_size=3))
+@settings(max_examples=20)
+def test_beams_that_copy_their_filters_equal_beams_that_replay_them(first, stops):
+    with scripted() as driver:
+        options = {"num_beams": 3, "n": 3, "stop": stops, "max_tokens": 15, "logit_bias": dict.fromkeys("ein s", 3)}
+        copied = driver.run([first], **options)
+        with mock.patch.object(StopStrings, "can_copy", False):
+            replayed = driver.run([first], **options)
+    assert [(each.text, each.tokens) for each in copied] == [(each.text, each.tokens) for each in replayed]

@@ -218,3 +218,27 @@ def test_samples_follow_the_distribution(options):
         ]
     found = torch.bincount(torch.tensor(drawn), minlength=len(logits)) / len(drawn)
     torch.testing.assert_close(found, expected / expected.sum(), atol=0.03, rtol=0)
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+@pytest.mark.parametrize("beforehand", [False, True])
+def test_cancelling_from_another_thread_ends_the_readers_loop(is_async, beforehand):
+    async def collect():
+        return [event async for event in stream]
+
+    with scripted() as driver:
+        stream, stepping, gate = driver.stream([1], max_tokens=99, **GREEDY), threading.Event(), threading.Event()
+        driver.backend.before_step = lambda: (stepping.set(), gate.wait())
+        if beforehand:
+            stream.cancel()
+        (
+            reader := threading.Thread(target=lambda: asyncio.run(collect()) if is_async else list(stream), daemon=True)
+        ).start()
+        if not beforehand:
+            stepping.wait()
+            stream.cancel()
+        reader.join(30)
+        gate.set()
+        assert not reader.is_alive()
+        driver.run([2], max_tokens=2)
+        traffic.assert_nothing_is_held(driver.engine.scheduler)

@@ -4,7 +4,6 @@ import ast
 import importlib.metadata
 import json
 import os
-import re
 import shutil
 import sys
 import sysconfig
@@ -12,6 +11,7 @@ import tomllib
 from pathlib import Path
 
 import pytest
+from packaging.requirements import Requirement
 
 from tests.support import PROJECT, extras, servers
 
@@ -20,7 +20,7 @@ REQUEST = {"prompt": "def area", "max_tokens": 5, "temperature": 0}
 
 def test_every_package_that_the_source_imports_is_declared():
     project = tomllib.loads((PROJECT / "pyproject.toml").read_text())["project"]
-    declared = {re.split(r"[<=>]", each)[0].replace("_", "-") for each in project["dependencies"]}
+    declared = {Requirement(each).name.replace("_", "-") for each in project["dependencies"]}
     files = [PROJECT / "service.py", *(PROJECT / "llms").rglob("*.py"), *(PROJECT / "configs").rglob("*.py")]
     nodes = [node for file in files for node in ast.walk(ast.parse(file.read_text()))]
     modules = {alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names}

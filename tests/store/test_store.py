@@ -252,3 +252,11 @@ def test_a_stored_model_that_was_damaged_is_noticed_and_replaced(folder):
     with pytest.raises(ModelError, match=r"model\.safetensors has changed"):
         reply(str(model.tag))
     assert reply(folder) == expected
+
+
+def test_a_tokenizer_that_cannot_be_converted_says_why(folder):
+    (folder / "tokenizer.json").unlink()
+    (folder / "vocab.json").write_text("{}")
+    (folder / "merges.txt").write_text("a b")
+    with pytest.raises(ModelError, match=r"cannot be converted \(.*out of vocabulary.*--tokenizer"):
+        LLM.from_pretrained(folder)

@@ -1,8 +1,11 @@
 import contextlib
 import json
+import time
 
+from prometheus_client.parser import text_string_to_metric_families
 from starlette.testclient import TestClient
 
+from llms import LLM
 from llms.api.app import create_app
 from llms.serving.host import Host
 
@@ -58,3 +61,30 @@ def serving(llm):
 
 def force(*ids):
     return {"logit_bias": {str(token): 100 for token in ids}}
+
+
+@contextlib.contextmanager
+def guarded(tiny, **settings):
+    with LLM.from_pretrained(tiny("qwen2"), **settings) as llm, serving(llm) as client:
+        client.llm = llm
+        yield client
+
+
+def metric(client, name, **labels):
+    samples = (
+        sample for family in text_string_to_metric_families(client.get("/metrics").text) for sample in family.samples
+    )
+    return sum(
+        sample.value
+        for sample in samples
+        if sample.name == f"tabstop_{name}" and labels.items() <= sample.labels.items()
+    )
+
+
+def wait_until(condition, seconds=60):
+    """The limit only keeps a failure from hanging."""
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.01)
+    return result

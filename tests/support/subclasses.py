@@ -1,4 +1,6 @@
+import os
 import shutil
+import socket
 from pathlib import Path
 
 import bentoml
@@ -58,3 +60,11 @@ class Dying(GPT2):
         schedule = scheduler.schedule
         scheduler.schedule = lambda: 1 / 0 if any(len(each.tokens) > 5 for each in scheduler.running) else schedule()
         return self
+
+
+class Racing(Qwen2):
+    """Takes the server's port after it has been checked, as a second server might."""
+
+    def import_model(self, **overrides):
+        Racing.rival = socket.create_server(("127.0.0.1", int(os.environ["TABSTOP_PORT"])))
+        return super().import_model(**overrides)

@@ -53,8 +53,7 @@ class ChatBody(openai.OpenAIBody):
 
 async def complete(call: HTTPCall[ChatBody]) -> Response:
     """Answers a conversation, laid out by the model's chat template."""
-    options = _options(call)
-    generation = await Generation.prepare(call, lambda: [Request("", options, messages=_messages(call))])
+    generation = await Generation.prepare(call, lambda: [Request("", _options(call), messages=_messages(call))])
     begun: set[int] = set()
 
     def choice(event: Event, first: bool = True, **message: Json) -> Json:
@@ -96,10 +95,10 @@ def _messages(call: HTTPCall[ChatBody]) -> tuple[dict[str, str], ...]:
     return tuple(messages)
 
 
-def _logprobs(event: Event) -> list[Json]:
+def _logprobs(event: Event) -> Iterator[Json]:
     # The end token is no part of the content.
     tokens = event.tokens[:-1] if isinstance(event.stopped_by, int) else event.tokens
-    return [_entry(token) | {"top_logprobs": list(map(_entry, token.alternatives))} for token in tokens]
+    return (_entry(token) | {"top_logprobs": list(map(_entry, token.alternatives))} for token in tokens)
 
 
 def _entry(token: Token) -> Json:

@@ -37,8 +37,12 @@ class CompletionBody(openai.OpenAIBody):
 
 async def complete(call: HTTPCall[CompletionBody]) -> Response:
     """Continues a prompt, or fills in the middle before a `suffix`."""
-    options = call.options(DEFAULTS)
-    return await answer(call, lambda: [Request(prompt, options, call.body.suffix) for prompt in call.body.prompts])
+
+    def requests() -> list[Request]:
+        options = call.options(DEFAULTS)
+        return [Request(prompt, options, call.body.suffix) for prompt in call.body.prompts]
+
+    return await answer(call, requests)
 
 
 async def answer(call: HTTPCall[Any], requests: Callable[[], Sequence[Request]]) -> Response:
@@ -51,7 +55,7 @@ async def answer(call: HTTPCall[Any], requests: Callable[[], Sequence[Request]])
         return {
             "index": event.index,
             "text": event.text,
-            "logprobs": None if generation.streams[0].task.options.logprobs is None else _logprobs(event.tokens),
+            "logprobs": None if generation.options.logprobs is None else _logprobs(event.tokens),
             "finish_reason": event.finish_reason,
             **openai.token_ids(generation, event, first),
         }
@@ -61,10 +65,10 @@ async def answer(call: HTTPCall[Any], requests: Callable[[], Sequence[Request]])
 
 def _logprobs(tokens: Sequence[Token]) -> Json:
     return {
-        "tokens": [token.text for token in tokens],
-        "token_logprobs": [token.logprob for token in tokens],
-        "top_logprobs": [None if token.logprob is None else _top(token) for token in tokens],
-        "text_offset": [token.offset for token in tokens],
+        "tokens": (token.text for token in tokens),
+        "token_logprobs": (token.logprob for token in tokens),
+        "top_logprobs": (None if token.logprob is None else _top(token) for token in tokens),
+        "text_offset": (token.offset for token in tokens),
     }
 
 

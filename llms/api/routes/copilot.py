@@ -30,16 +30,17 @@ class CopilotBody(completions.CompletionBody):
 
 async def complete(call: HTTPCall[CopilotBody]) -> Response:
     """Copilot's completions. The engine may have any name."""
+    return await completions.answer(call, lambda: _requests(call))
+
+
+def _requests(call: HTTPCall[CopilotBody]) -> list[Request]:
     body, options = call.body, call.options(completions.DEFAULTS)
-    return await completions.answer(
-        call,
-        lambda: [
-            Request(prompt, options, _rebuilt_suffix(body, prompt), editor=_editor(body, prompt))
-            if isinstance(prompt, str)
-            else Request(prompt, options, body.suffix)
-            for prompt in body.prompts
-        ],
-    )
+    return [
+        Request(prompt, options, _rebuilt_suffix(body, prompt), editor=_editor(body, prompt))
+        if isinstance(prompt, str)
+        else Request(prompt, options, body.suffix)
+        for prompt in body.prompts
+    ]
 
 
 def _rebuilt_suffix(body: CopilotBody, prompt: str) -> str | None:

@@ -43,8 +43,9 @@ async def infill(call: HTTPCall[InfillBody]) -> Response:
     generation = await Generation.prepare(call, lambda: _requests(call))
     if call.body.stream:
         return await _stream(call, generation)
-    replies = [_reply(call, generation, choice) for choice in await generation.collect()]
-    return whole_reply(generation, replies if len(replies) > 1 else replies[0])
+    choices = await generation.collect()
+    replies = (_reply(call, generation, choice) for choice in choices)
+    return await whole_reply(generation, replies if len(choices) > 1 else next(replies))
 
 
 def _requests(call: HTTPCall[InfillBody]) -> list[Request]:

@@ -67,12 +67,14 @@ async def reply(
         "seed": generation.usage.seed,
     }
     if not body.stream:
-        choices = [choice(event) for event in await generation.collect()]
-        return whole_reply(generation, head | {"choices": choices, "usage": _usage(generation)})
+        choices = map(choice, await generation.collect())
+        return await whole_reply(generation, head | {"choices": choices, "usage": _usage(generation)})
     counted = body.stream_options.include_usage
     return await streamed_reply(
         generation,
-        lambda event: (head | {"choices": [delta]} | ({"usage": None} if counted else {}) for delta in deltas(event)),
+        lambda event: (
+            head | {"choices": iter([delta])} | ({"usage": None} if counted else {}) for delta in deltas(event)
+        ),
         lambda: [head | {"choices": [], "usage": _usage(generation)}, "[DONE]"] if counted else ["[DONE]"],
     )
 

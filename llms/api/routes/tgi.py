@@ -36,20 +36,20 @@ class GenerateBody:
 
 async def generate(call: HTTPCall[GenerateBody]) -> Response:
     """One completion. It is greedy unless a sampling option is given."""
-    body, options = call.body, _options(call)
+    body = call.body
     if not body.inputs:
         raise InvalidValueError("inputs is empty.", "inputs")
     if body.stream:
         raise InvalidValueError("/generate does not stream; /v1/completions does.", "stream")
-    generation = await Generation.prepare(call, lambda: [Request(body.inputs, options)])
+    generation = await Generation.prepare(call, lambda: [Request(body.inputs, _options(call))])
     (choice,) = await generation.collect()
-    task = generation.streams[0].task
+    task, options = generation.streams[0].task, generation.options
     echoed = 0 if task.echo_from is None else len(task.prompt) - task.echo_from
     text = choice.text[len(call.llm.tokenizer.decode([token.id for token in choice.tokens[:echoed]])) :]
     reply: dict[str, Any] = {"generated_text": body.inputs + text if body.parameters.return_full_text else text}
     if options.logprobs is not None:
         reply["details"] = _details(call, choice, echoed, None if options.greedy else task.seed)
-    return whole_reply(generation, reply)
+    return await whole_reply(generation, reply)
 
 
 def _options(call: HTTPCall[GenerateBody]) -> GenerationOptions:
@@ -85,11 +85,11 @@ def _details(call: HTTPCall[GenerateBody], choice: Event, echoed: int, seed: int
         "finish_reason": "length" if choice.finish_reason == "length" else stopped,
         "generated_tokens": len(written),
         "seed": seed,
-        "prefill": list(map(entry, choice.tokens[:echoed])),
-        "tokens": list(map(entry, written)),
+        "prefill": map(entry, choice.tokens[:echoed]),
+        "tokens": map(entry, written),
     }
     if call.body.parameters.top_n_tokens:
-        details["top_tokens"] = [list(map(entry, token.alternatives)) for token in written]
+        details["top_tokens"] = (list(map(entry, token.alternatives)) for token in written)
     return details
 
 

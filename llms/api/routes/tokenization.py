@@ -1,13 +1,11 @@
 """The model's tokenizer, for clients that have no copy of it. Both vLLM's and llama.cpp's field names work."""
 
-import asyncio
-
 import attrs
 from starlette.responses import Response
 
 from configs.strict import field
 from llms.api.call import Endpoint, HTTPCall
-from llms.api.responses import JSONResponse
+from llms.api.responses import JSONResponse, LargeJSONResponse
 from llms.prompts import chat
 from llms.prompts.token_rules import check_ids
 
@@ -30,17 +28,19 @@ class DetokenizeBody:
 async def tokenize(call: HTTPCall[TokenizeBody]) -> Response:
     """Text to token ids."""
     tokenizer, wraps = call.llm.tokenizer, call.body.add_special_tokens
-    ids = await asyncio.to_thread(tokenizer.encode, call.body.prompt, markers=True)
+    ids = await call.host.threads.run(lambda: tokenizer.encode(call.body.prompt, markers=True))
     if "prompt" in call.fields if wraps is None else wraps:
         ids = [*tokenizer.start_ids, *ids, *tokenizer.end_ids]
-    return JSONResponse({"tokens": ids, "count": len(ids), "max_model_len": call.llm.backend.context_length})
+    return await LargeJSONResponse.of(
+        {"tokens": ids, "count": len(ids), "max_model_len": call.llm.backend.context_length}
+    )
 
 
 async def detokenize(call: HTTPCall[DetokenizeBody]) -> Response:
     """Token ids to text."""
-    check_ids(call.llm.tokenizer, "tokens", call.body.tokens)
-    text = await asyncio.to_thread(call.llm.tokenizer.decode, call.body.tokens)
-    return JSONResponse({"prompt": text, "content": text})
+    await call.host.threads.run(check_ids, call.llm.tokenizer, "tokens", call.body.tokens)
+    text = await call.host.threads.run(call.llm.tokenizer.decode, call.body.tokens)
+    return await LargeJSONResponse.of({"prompt": text, "content": text})
 
 
 async def describe(call: HTTPCall[None]) -> Response:

@@ -9,7 +9,7 @@ import torch
 from configs.errors import GenerationError, InvalidValueError
 from llms.engine import rows
 from llms.engine.adjustments import Adjuster
-from llms.engine.reply import Reply
+from llms.engine.reply import Echo, Reply
 from llms.engine.scheduler import Scheduler
 from llms.engine.sequence import Sequence, Work
 from llms.engine.task import Deliver, FinishReason, Task, Token, Usage
@@ -28,7 +28,11 @@ class Job(abc.ABC):
         self._scheduler, self._tokenizer = scheduler, tokenizer
         self._adjust = Adjuster(task)
         self._sequences: list[Sequence] = []
-        self._echoed: list[Token] = []
+        self._echo = Echo(task, tokenizer)
+        is_scored = task.echo_from is not None and task.options.logprobs is not None
+        # Nothing predicts a first token, so it has no logprob.
+        self._next_scored = max(1, task.echo_from or 0) if is_scored else len(task.prompt)
+        """The place of the next token of the prompt that needs a logprob."""
         self._unfinished = task.options.n
         self._prefill_reached = self._prefilled = self._completion_tokens = 0
         self._arrived = time.monotonic()
@@ -64,21 +68,16 @@ class Job(abc.ABC):
 
     def time_out(self) -> None:
         # Scores for part of a prompt would pass for scores of the whole.
-        if self.task.echo_from is not None and self.task.echo_from + len(self._echoed) < len(self.task.prompt):
+        if self._next_scored < len(self.task.prompt):
             raise InvalidValueError("max_time ran out before the prompt was scored.", "max_time")
         self.finish_early()
 
     def start(self) -> None:
-        task, last = self.task, len(self.task.prompt) - 1
-        if task.echo_from is not None:
-            # Nothing predicts a first token, so it has no logprob.
-            unscored = task.prompt[task.echo_from : None if task.options.logprobs is None else 1]
-            self._echoed = [self._describe(token) for token in unscored]
-            last = task.echo_from + len(self._echoed) - 1
+        task = self.task
         sequence = self._scheduler.add(
             request=self.number,
             tokens=list(task.prompt),
-            logits_from=0 if self.wants_hidden else last,
+            logits_from=0 if self.wants_hidden else self._next_scored - 1,
             max_length=min(task.max_length, len(task.prompt) + len(task.taken_back) + task.max_tokens),
             salt=task.salt,
             priority=task.priority,
@@ -115,8 +114,15 @@ class Job(abc.ABC):
 
     def _accept_prompt_rows(self, positions: range, logits: torch.Tensor, hidden: torch.Tensor | None) -> None:
         for row, position in enumerate(positions):
-            if self.task.echo_from is not None and position + 1 == self.task.echo_from + len(self._echoed):
-                self._echoed.append(self._describe(self.task.prompt[position + 1], logits[row]))
+            if position + 1 == self._next_scored:
+                self._echo_unscored()
+                self._echo.add(self._describe(self.task.prompt[position + 1], logits[row]))
+                self._next_scored += 1
+
+    def _echo_unscored(self) -> None:
+        if self.task.echo_from is not None and not self._echo.tokens:
+            for token in self.task.prompt[self.task.echo_from : self._next_scored]:
+                self._echo.add(self._describe(token))
 
     def _describe(self, token: int, row: torch.Tensor | None = None) -> Token:
         spell, options = self._tokenizer.token_bytes, self.task.options
@@ -142,7 +148,8 @@ class Job(abc.ABC):
         self._scheduler.retire(sequence)
 
     def _new_reply(self) -> Reply:
-        return Reply(self.task, self._tokenizer, self._echoed)
+        self._echo_unscored()
+        return Reply(self.task, self._tokenizer, self._echo)
 
     def _send(self, index: int, reply: Reply, finish: FinishReason | None = None) -> None:
         if finish:

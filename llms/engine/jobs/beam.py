@@ -7,7 +7,7 @@ import torch
 
 from llms.engine import rows
 from llms.engine.jobs.base import Job
-from llms.engine.reply import Reply
+from llms.engine.reply import Echo, Reply
 from llms.engine.sampler import require_a_token
 from llms.engine.sequence import Sequence, Work
 from llms.engine.task import Token
@@ -17,6 +17,8 @@ from llms.engine.task import Token
 class _Beam:
     tokens: tuple[Token, ...] = ()
     score: float = 0.0
+    reply: Reply | None = None
+    """Where the filters stand after these tokens, if there are any filters."""
 
 
 @attrs.frozen
@@ -31,7 +33,7 @@ class BeamJob(Job):
 
     def start(self) -> None:
         super().start()
-        self._beams = {self._sequences[0]: _Beam()}
+        self._beams = {self._sequences[0]: _Beam(reply=self._reply_without_echo() if self.task.filters() else None)}
         self._rows: dict[Sequence, torch.Tensor] = {}
         self._finished: list[_Beam] = []
         """The best so far, with their scores divided by the length penalty."""
@@ -64,7 +66,7 @@ class BeamJob(Job):
         width, survivors = self.task.options.num_beams, []
         for rank, each in enumerate(self._continuations()):
             row = self._rows[each.parent]
-            beam = _Beam((*self._beams[each.parent].tokens, self._describe(each.token, row)), each.score)
+            beam = self._extended(self._beams[each.parent], self._describe(each.token, row), each.score)
             if length >= self.task.max_tokens or self._stops(beam, row):
                 if rank < width:
                     self._keep_finished(beam)
@@ -80,22 +82,28 @@ class BeamJob(Job):
         found = []
         for sequence, beam in self._beams.items():
             row = self._rows[sequence]
-            ids, scores = rows.best(self._adjust(row - rows.log_sum_exp(row), sequence.tokens), count)
+            ids, scores = rows.best(self._adjust(row - rows.log_sum_exp(row), sequence.tokens, len(beam.tokens)), count)
             pairs = zip(ids.tolist(), scores.tolist(), strict=True)
             found += [_Continuation(sequence, token, beam.score + score) for token, score in pairs]
         found.sort(key=lambda each: -each.score)
         require_a_token(found[0].score)
         return [each for each in found[:count] if each.score > -math.inf]
 
+    def _extended(self, beam: _Beam, token: Token, score: float) -> _Beam:
+        reply = beam.reply and (beam.reply.fork() or self._write(beam, self._reply_without_echo()))
+        if reply:
+            reply.add(token)
+        return _Beam((*beam.tokens, token), score, reply)
+
+    def _reply_without_echo(self) -> Reply:
+        return Reply(self.task, self._tokenizer, Echo(self.task, self._tokenizer))
+
     def _stops(self, beam: _Beam, row: torch.Tensor) -> bool:
-        return (
-            beam.tokens[-1].id in self.task.stop_ids
-            or self._meets_criteria([*self.task.prompt, *(token.id for token in beam.tokens)], row)
-            or (
-                bool(self.task.filters())
-                and self._write(beam, Reply(self.task, self._tokenizer)).finish_reason == "stop"
-            )
-        )
+        if beam.tokens[-1].id in self.task.stop_ids or (beam.reply and beam.reply.finish_reason == "stop"):
+            return True
+        if not self.task.stopping_criteria:
+            return False
+        return self._meets_criteria([*self.task.prompt, *(token.id for token in beam.tokens)], row)
 
     def _keep_finished(self, beam: _Beam) -> None:
         self._finished.append(_Beam(beam.tokens, self._penalised(beam.score, len(beam.tokens))))

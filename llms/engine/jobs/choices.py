@@ -93,7 +93,7 @@ class SamplingJob(Job):
         self._report(choice)
 
     def _write(self, sequence: Sequence, choice: _Choice, row: torch.Tensor) -> None:
-        reply, scores = choice.reply, self._adjust(row, sequence.tokens)
+        reply, scores = choice.reply, self._adjust(row, sequence.tokens, choice.reply.length)
         if reply.owed:
             scores = self._agreeing(scores, row, reply.owed)
         token = choice.sampler.choose(

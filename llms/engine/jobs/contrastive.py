@@ -51,7 +51,7 @@ class ContrastiveJob(Job):
             self._decide(self._reply)
 
     def _propose(self, parent: Sequence, row: torch.Tensor) -> None:
-        scores = self._adjust(row, parent.tokens)
+        scores = self._adjust(row, parent.tokens, len(parent.tokens) - len(self.task.prompt))
         ids, best = rows.best(scores, self.task.options.top_k)
         require_a_token(best[0])
         normaliser, self._candidates = rows.log_sum_exp(scores), {}

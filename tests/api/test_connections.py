@@ -1,0 +1,57 @@
+"""Real sockets."""
+
+import contextlib
+import json
+import socket
+import threading
+
+import httptools  # noqa: F401  # uvicorn would prefer it
+import httpx
+import pytest
+import uvicorn
+
+from llms.api import connections
+from tests.support.http import guarded, metric, wait_until
+
+
+def test_a_body_is_read_after_an_offer_to_upgrade(server):
+    offer = {"connection": "Upgrade, HTTP2-Settings", "upgrade": "h2c", "http2-settings": "AAMAAABkAAQAAP__"}
+    reply = httpx.post(f"{server.url}/tokenize", json={"prompt": "A cat"}, headers=offer)
+    assert reply.json()["tokens"] == [32, 3797]
+
+
+def test_a_key_in_a_websockets_path_reaches_no_log(server):
+    offer = {"connection": "Upgrade", "upgrade": "websocket", "sec-websocket-version": "13"}
+    for path, status in (("v1/models", 200), ("nowhere", 404)):
+        reply = httpx.get(f"{server.url}/key/s3cret/{path}", headers=offer | {"sec-websocket-key": "A" * 22 + "=="})
+        assert reply.status_code == status
+    assert "s3cret" not in server.log
+
+
+@contextlib.contextmanager
+def listening(app):
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)
+        server = uvicorn.Server(uvicorn.Config(app, http=connections.Connection, lifespan="off", log_config=None))
+        (thread := threading.Thread(target=server.run, args=([listener],), daemon=True)).start()
+        try:
+            yield server, listener.getsockname()
+        finally:
+            server.should_exit = True
+            thread.join(30)
+
+
+@pytest.mark.parametrize("stream", [True, False])
+@pytest.mark.parametrize("n", [1, 16], ids=["within uvicorn's buffer", "far more"])
+def test_a_client_that_stops_reading_loses_its_connection_and_its_place(tiny, monkeypatch, stream, n):
+    monkeypatch.setattr(connections, "WRITE_SECONDS", 0.2)
+    body = json.dumps({"prompt": "a", "n": n, "max_tokens": 60, "logprobs": 20, "ignore_eos": True, "stream": stream})
+    with guarded(tiny) as client, listening(client.app) as (server, address), socket.socket() as reader:
+        reader.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1024)
+        reader.connect(address)
+        reader.sendall(
+            f"POST /v1/completions HTTP/1.1\r\nhost: localhost\r\ncontent-length: {len(body)}\r\n\r\n{body}".encode()
+        )
+        assert reader.recv(12) == b"HTTP/1.1 200"
+        wait_until(lambda: not server.server_state.connections)
+        wait_until(lambda: metric(client, "queue_length") == metric(client, "cache_pages_in_use") == 0)

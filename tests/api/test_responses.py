@@ -1,0 +1,56 @@
+import asyncio
+import itertools
+import json
+import types
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+from llms.api.responses import LargeJSONResponse, to_json
+
+LEAVES = st.none() | st.booleans() | st.floats(allow_nan=False, allow_infinity=False) | st.text(max_size=3)
+VALUES = st.recursive(
+    LEAVES | st.sampled_from([1024, 1025, 30_000]).map(lambda length: list(range(length))),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text(max_size=3), inner, max_size=3),
+    max_leaves=8,
+)
+
+
+def lazy(value):
+    if isinstance(value, dict):
+        return {name: lazy(item) for name, item in value.items()}
+    return map(lazy, value) if isinstance(value, list) and len(value) < 4 else value
+
+
+async def body_of(content):
+    sent, response = [], await LargeJSONResponse.of(content)
+
+    async def send(message):
+        sent.append(message)
+
+    await response({}, None, send)
+    assert [message["more_body"] for message in sent[1:]] == [True] * (len(sent) - 2) + [False]
+    body = b"".join(message["body"] for message in sent[1:])
+    assert response.headers["content-length"] == str(len(body))
+    return body.decode()
+
+
+@given(VALUES)
+def test_a_reply_written_in_pieces_is_the_same_json(value):
+    assert asyncio.run(body_of(lazy(value))) == asyncio.run(body_of(value)) == to_json(value)
+
+
+def test_other_requests_run_while_a_reply_is_written(monkeypatch):
+    ticks = itertools.count()
+    monkeypatch.setattr("llms.serving.pacing.time", types.SimpleNamespace(perf_counter=lambda: next(ticks) * 1e-4))
+    made, seen = [], set()
+
+    async def watch():
+        writing = asyncio.create_task(body_of({"choices": (made.append(each) or each for each in range(100))}))
+        while not writing.done():
+            seen.add(len(made))
+            await asyncio.sleep(0)
+        return writing.result()
+
+    assert json.loads(asyncio.run(watch())) == {"choices": list(range(100))}
+    assert max(b - a for a, b in itertools.pairwise(sorted(seen))) <= 10
