@@ -3,6 +3,7 @@
 import asyncio
 import collections
 import functools
+import gc
 import json
 import logging
 import os
@@ -86,6 +87,9 @@ class Host:
             logger.exception("The model failed to load.")
             _exit("The model failed to load; the cause is above.")
         llm.when_engine_dies(lambda _: _exit("The engine has stopped; the cause is above.", delay=1))
+        # A full collection would walk all of torch's objects, and stall every reply for half a second.
+        gc.collect()
+        gc.freeze()
         welcome, self._llm = _welcome(llm), llm
         if self._stopped:
             llm.retire()
