@@ -7,7 +7,7 @@ from pathlib import Path
 
 import click
 
-from benchmarks import chart, comparison, loading, models, suites
+from benchmarks import chart, comparison, loading, models, sharing, suites
 from benchmarks.comparison import Comparison
 from tests.support import PROJECT
 from tests.support.models import standin
@@ -36,14 +36,14 @@ def _notes(parts: tuple[str, ...], precisions: tuple[str, ...], rounds: int) -> 
     model = standin("qwen-coder")
     for precision in precisions:
         if "contention" in parts:
-            yield suites.contention(model, precision, rounds)
+            yield from sharing.report(model, precision, rounds)
         if "limits" in parts:
             from benchmarks import limits
 
-            yield from limits.report(model, precision, rounds)
+            yield from (f"\n{note}" for note in limits.report(model, precision, rounds))
     if "loading" in parts:
-        yield from loading.report()
-        yield "\n".join(loading.footprints(model))
+        yield from (f"\n{note}" for note in loading.report())
+        yield from ("", *loading.footprints(model))
 
 
 @click.command()
@@ -66,7 +66,7 @@ def main(parts: tuple[str, ...], rounds: int, precisions: tuple[str, ...], chart
         if chart_path and against_peer:
             chart_path.write_text(chart.draw(against_peer), encoding="utf-8")
         for note in _notes(parts, precisions, rounds):
-            print(f"\n{note}", flush=True)
+            print(note, flush=True)
 
 
 main()

@@ -1,7 +1,6 @@
 """Which workload runs on which pair of servers."""
 
 import functools
-import statistics
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -98,13 +97,3 @@ def flan_against_transformers(precision: str, rounds: int) -> Iterator[Compariso
             lambda number: workloads.complete(ours, prompt(number), count, temperature=0), theirs, rounds
         )
     yield Comparison("flan-t5-small", precision, "transformers float32", *results)
-
-
-def contention(folder: Path, precision: str, rounds: int) -> str:
-    with servers.tabstop(folder, "--precision", precision) as server:
-        results = [workloads.typing_beside_a_prompt(server, number) for number in range(rounds)]
-    alone, usual = statistics.median(each[0] for each in results), statistics.median(b / a for a, b, _ in results)
-    return (
-        f"At {precision} a keystroke waits {1000 * alone:.0f} ms alone. While a 2,000-token prompt is being read, "
-        f"it waits {usual:.1f} times as long, and at worst {max(c / a for a, _, c in results):.1f} times."
-    )

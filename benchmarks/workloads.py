@@ -97,7 +97,7 @@ def team(server: Server, number: int) -> Round:
 
 
 def long(server: Server, number: int) -> Round:
-    return complete(server, _passage_of(500 + number, 4000), 32, seed=number)
+    return complete(server, passage_of(500 + number, 4000), 32, seed=number)
 
 
 def repeat(server: Server, number: int) -> Round:
@@ -105,7 +105,7 @@ def repeat(server: Server, number: int) -> Round:
     return complete(server, f"{text}\n\n\n# The same again\n{text[:150]}", 128, temperature=0)
 
 
-def _passage_of(number: int, tokens: int) -> str:
+def passage_of(number: int, tokens: int) -> str:
     text = passage(number, 12 * tokens)
     return text[: _tokenizer().encode(text).offsets[tokens][0]]
 
@@ -115,8 +115,12 @@ def _tokenizer() -> Any:
     return tokenizers.Tokenizer.from_file(str(standin("qwen-coder") / "tokenizer.json"))
 
 
+def token_ids(number: int, count: int) -> list[int]:
+    return list(_tokenizer().encode(passage(number, 12 * count)).ids[:count])
+
+
 def scored_ids(number: int) -> list[int]:
-    return list(_tokenizer().encode(passage(700 + number, 6000)).ids[:512])
+    return token_ids(700 + number, 512)
 
 
 def score(server: Server, number: int) -> Round:
@@ -128,7 +132,7 @@ def score(server: Server, number: int) -> Round:
 
 def keystrokes(number: int, lines: int = 2) -> Iterator[dict[str, Any]]:
     """/infill requests, one every three characters, as someone types lines in the middle of a 1,200-token file."""
-    file = _passage_of(800 + number, 1200).splitlines(keepends=True)
+    file = passage_of(800 + number, 1200).splitlines(keepends=True)
     # The first lines past the middle that are long enough to be worth typing, if there are any.
     later = range(len(file) // 2, len(file) * 3 // 4)
     at = next((at for at in later if all(len(line.strip()) >= 20 for line in file[at : at + lines])), later[0])
@@ -149,18 +153,3 @@ def typing(server: Server, number: int) -> Round:
     """The mean wait, with the line break but without the first request."""
     _, *rounds = (press(server, body) for body in keystrokes(number))
     return _total(statistics.fmean(each.seconds for each in rounds), rounds)
-
-
-def typing_beside_a_prompt(server: Server, number: int) -> tuple[float, float, float]:
-    """A keystroke's median wait alone, and its median and longest wait while a 2,000-token prompt is being read."""
-    first, *bodies = keystrokes(50 + number, lines=1)
-    press(server, first)
-    alone = [press(server, body).seconds for body in bodies[: len(bodies) // 2]]
-    beside: list[float] = []
-    with concurrent.futures.ThreadPoolExecutor(1) as other:
-        reading = other.submit(complete, server, _passage_of(900 + number, 2000), 1)
-        for body in bodies[len(bodies) // 2 :]:
-            time.sleep(0.15)
-            seconds = press(server, body).seconds
-            beside += [] if reading.done() else [seconds]
-    return statistics.median(alone), statistics.median(beside), max(beside)

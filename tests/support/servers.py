@@ -9,7 +9,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -73,16 +73,20 @@ class Server:
         return Path(self._log.name).read_text(errors="replace")
 
     def _is_ready(self) -> bool:
-        with contextlib.suppress(OSError), contextlib.closing(self.connect()) as connection:
-            connection.request("GET", "/health")
-            return connection.getresponse().status == 200
+        with contextlib.suppress(OSError):
+            return self.status("/health") == 200
         return False
+
+    def status(self, path: str, body: bytes | None = None) -> int:
+        with contextlib.closing(self.connect()) as connection:
+            connection.request("GET" if body is None else "POST", path, body)
+            return connection.getresponse().status
 
     def connect(self) -> http.client.HTTPConnection:
         return http.client.HTTPConnection("127.0.0.1", self.port, timeout=600)
 
     @contextlib.contextmanager
-    def _response(self, path: str, body: Mapping[str, Any]) -> Iterator[http.client.HTTPResponse]:
+    def response(self, path: str, body: Mapping[str, Any]) -> Iterator[http.client.HTTPResponse]:
         with contextlib.closing(self.connect()) as connection:
             connection.request("POST", path, json.dumps(body).encode(), {"content-type": "application/json"})
             response = connection.getresponse()
@@ -91,11 +95,11 @@ class Server:
             yield response
 
     def post(self, path: str, body: Mapping[str, Any]) -> Any:
-        with self._response(path, body) as response:
+        with self.response(path, body) as response:
             return json.load(response)
 
-    def stream(self, path: str, body: Mapping[str, Any]) -> Iterator[Any]:
-        with self._response(path, {**body, "stream": True}) as response:
+    def stream(self, path: str, body: Mapping[str, Any]) -> Generator[Any, None, None]:
+        with self.response(path, {**body, "stream": True}) as response:
             yield from (json.loads(line[6:]) for line in response if line.startswith(b"data: {"))
 
 
