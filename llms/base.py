@@ -42,12 +42,23 @@ logger = logging.getLogger("tabstop")
 
 
 @attrs.frozen
+class ModelFacts:
+    """They stand under one name, since each new one on `LLM` could clash with a subclass's own."""
+
+    stored_at: datetime
+    fills_in_the_middle: bool
+    has_encoder: bool
+    stop_ids: frozenset[int]
+    """The tokens that end a reply."""
+
+
+@attrs.frozen
 class _Parts:
     """Everything that `LLM.load` makes."""
 
     stored: bentoml.Model
     layout: Layout
-    stop_ids: frozenset[int]
+    facts: ModelFacts
     preparer: Preparer
     engine: Engine
 
@@ -147,7 +158,7 @@ class LLM:
         if parts:
             parts.engine.close()
 
-    def retire(self) -> None:
+    def close_for_good(self) -> None:
         """Closes the model for good. After `close` alone, the next request would load it again."""
         self._is_retired = True
         self.close()
@@ -193,7 +204,8 @@ class LLM:
         )
         engine, empty = Engine(backend, tokenizer), layout.arrange(Request("", GenerationOptions()))
         engine.warm_up(empty.ids, empty.encoder_ids)
-        return _Parts(stored, layout, stop_ids, preparer, engine)
+        facts = ModelFacts(stored.creation_time, layout.fills_in_the_middle, isinstance(layout, EncoderLayout), stop_ids)
+        return _Parts(stored, layout, facts, preparer, engine)
 
     def _stop_ids(self, checkpoint: Checkpoint, tokenizer: Tokenizer) -> frozenset[int]:
         # A config's ids can be wrong, so they count only if the tokenizer agrees that they are special.
@@ -201,7 +213,7 @@ class LLM:
         spelt = map(tokenizer.added_id, self.config.special_tokens)
         return frozenset(token for token in (*named, *spelt, tokenizer.eos_id) if token is not None)
 
-    # Facts about the model. All but `occupancy` load it.
+    # Facts about the model. All but `engine_occupancy` load it.
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -219,10 +231,6 @@ class LLM:
         return Path(source).name if Path(source).is_absolute() else source
 
     @property
-    def stored_at(self) -> datetime:
-        return self._loaded.stored.creation_time
-
-    @property
     def fingerprint(self) -> str:
         """Changes when the same request may get another reply."""
         backend = self.backend
@@ -230,20 +238,11 @@ class LLM:
         return "fp_" + hashlib.sha256(" ".join(map(str, parts)).encode()).hexdigest()[:12]
 
     @property
-    def fills_in_the_middle(self) -> bool:
-        return self._loaded.layout.fills_in_the_middle
+    def model_facts(self) -> ModelFacts:
+        return self._loaded.facts
 
     @property
-    def has_encoder(self) -> bool:
-        return isinstance(self._loaded.layout, EncoderLayout)
-
-    @property
-    def stop_ids(self) -> frozenset[int]:
-        """The tokens that end a reply."""
-        return self._loaded.stop_ids
-
-    @property
-    def occupancy(self) -> Occupancy:
+    def engine_occupancy(self) -> Occupancy:
         return parts.engine.occupancy if (parts := self._parts) else Occupancy()
 
     # What a family describes
@@ -339,7 +338,7 @@ class LLM:
         events = self.submit(Request(prompt, options, strict.read("suffix", suffix, str | None), continuation))
         return [token.logprob for event in events for token in event.tokens if token.logprob is not None]
 
-    def answer(self, request: Request) -> Stream:
+    def answer_request(self, request: Request) -> Stream:
         """What a route or a command gives: the engine's events, or the strings of a subclass's own `generate`."""
         if type(self).generate is LLM.generate:
             return self.submit(request)

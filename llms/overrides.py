@@ -84,6 +84,8 @@ class OwnGenerate:
             return
         seconds = time.monotonic() - began
         self.usage = Usage(len(task.prompt), 0, sum(lengths), task.seed, seconds, seconds)
+        if len(texts) == len(self._inner) == 1:  # text may take fewer tokens than the model wrote it in
+            lengths = [max(lengths[0], self._inner[0].usage.completion_tokens)]
         for index, (text, length) in enumerate(zip(texts, lengths, strict=True)):
             usage = self.usage if index == len(texts) - 1 else None
             deliver(Event(index, text, finish_reason="length" if length >= task.max_tokens else "stop", usage=usage))

@@ -120,7 +120,28 @@ def test_cancelling_ends_the_work_of_super_generate(tiny):
                 super().generate(prompt, **options)
 
     with Insisting(tiny("qwen2")) as llm:
-        (stream := llm.answer(Request("a", GenerationOptions(max_tokens=100, ignore_eos=True)))).start(lambda _: None)
-        wait_until(lambda: llm.occupancy.pages_in_use)
+        (stream := llm.answer_request(Request("a", GenerationOptions(max_tokens=100, ignore_eos=True)))).start(lambda _: None)
+        wait_until(lambda: llm.engine_occupancy.pages_in_use)
         stream.cancel()
-        wait_until(lambda: not llm.thread.is_alive() and not llm.occupancy.pages_in_use)
+        wait_until(lambda: not llm.thread.is_alive() and not llm.engine_occupancy.pages_in_use)
+
+
+def test_a_subclass_may_use_everyday_names_for_its_own_things(tiny):
+    class Mine(Qwen2):
+        def __init__(self, *arguments, **settings):
+            super().__init__(*arguments, **settings)
+            self.stop_ids = self.has_encoder = self.occupancy = self.answer = self.retire = "mine"
+
+    with Mine(tiny("qwen2")) as llm, serving(llm) as client:
+        assert client.complete(max_tokens=2, ignore_eos=True)["finish_reason"] == "length"
+
+
+def test_a_reply_that_the_engine_cut_short_says_so_although_its_text_is_one_token(tiny):
+    class Passing(Qwen2):
+        def generate(self, prompt, **options):
+            return super().generate(prompt, **options)
+
+    with Passing(tiny("qwen2")) as llm, serving(llm) as client:
+        choice = client.complete(max_tokens=3, logit_bias={" ": 100})
+        assert len(llm.tokenizer.encode(choice["text"])) < 3
+        assert choice["finish_reason"] == "length"

@@ -7,3 +7,10 @@ images:
 configMapGenerator:
   - name: tabstop-proxy
     files: [haproxy.cfg]
+replacements:
+  # Notes the proxy's image, for deploy/gpu.
+  - source: {kind: Deployment, name: tabstop-proxy, fieldPath: spec.template.spec.containers.0.image}
+    targets:
+      - select: {kind: Deployment, name: tabstop-proxy}
+        fieldPaths: [metadata.annotations.image]
+        options: {create: true}

@@ -3,9 +3,13 @@ apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 resources: [../base]
 images:
-  # The base has renamed the image by now, so this is a pattern: any name with a registry or an owner.
-  # If you take HAProxy from a registry of your own too, write your tabstop image's name here instead.
-  - {name: "(tabstop|.*/.*)", newTag: cuda}
+  # The base has renamed the image by now, so this retags them all. The proxy then gets its own back.
+  - {name: ".*", newTag: cuda}
+replacements:
+  - source: {kind: Deployment, name: tabstop-proxy, fieldPath: metadata.annotations.image}
+    targets:
+      - select: {kind: Deployment, name: tabstop-proxy}
+        fieldPaths: [spec.template.spec.containers.0.image]
 patches:
   - patch: |
       apiVersion: apps/v1

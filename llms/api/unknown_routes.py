@@ -30,8 +30,11 @@ def _closest_route(path: str, routes: Sequence[Route]) -> Route | None:
     essence = _essence(path)
     if exact := next((route for route in routes if route.path_regex.match(f"/v1/{essence}")), None):
         return exact
-    by_essence = {_essence(route.path_format): route for route in routes}
-    close = difflib.get_close_matches(essence, by_essence, n=1, cutoff=0.75)
+    by_essence = {_essence(route.path_format): route for route in routes if route.path != "/"}
+    # A whole URL that was given as the base has the route twice.
+    if doubled := next((route for name, route in by_essence.items() if essence == f"{name}/{name}"), None):
+        return doubled
+    close = difflib.get_close_matches(essence, by_essence, n=1, cutoff=0.85)
     return by_essence[close[0]] if close else None
 
 

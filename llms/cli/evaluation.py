@@ -94,7 +94,7 @@ def _answer(llm: LLM, case: Case, options: Mapping[str, Any]) -> Answer:
         "temperature": 0,
         "max_tokens": 48 if case.stops == ("\n",) else 256,
         # A plain HumanEval prompt ends in a line break, which many tokenizers would join with the indent.
-        "token_healing": not llm.has_encoder,
+        "token_healing": not llm.model_facts.has_encoder,
     }
     began = time.perf_counter()
     try:

@@ -101,7 +101,7 @@ def complete(prompt: str | None, suffix: str | None, **flags: Any) -> None:
     text = decode_text(sys.stdin.buffer.read(), "Standard input") if prompt is None or prompt == "-" else prompt
     with llms.LLM.from_pretrained(**take(Settings, flags)) as llm:
         request = Request(whole_text(text), llm.config.model_construct_env(**options), suffix and whole_text(suffix))
-        for event in llm.answer(request):
+        for event in llm.answer_request(request):
             sys.stdout.buffer.write(event.text.encode())
             sys.stdout.flush()
     if sys.stdout.isatty():

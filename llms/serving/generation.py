@@ -54,12 +54,12 @@ class Generation:
         """Checks every request before any of them starts. If it is cancelled, it ends with the prompt at hand."""
         threads = call.host.threads
         requests = await threads.run(lambda: _owned(_seeded(make_requests()), call.key))
-        size, streams = ReplySize(len(requests)), []
+        size, streams = ReplySize(len(requests), call.llm.tokenizer), []
         # A key's batches take turns, so that together they use one core at most.
         turn = call.host.batch_turns[call.key] if len(requests) > 1 else contextlib.nullcontext()
         for request in requests:
             async with turn:
-                stream = await threads.run(call.llm.answer, request)
+                stream = await threads.run(call.llm.answer_request, request)
             stream.task = size.add(stream.task)
             streams.append(stream)
         return cls(call, streams)

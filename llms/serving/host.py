@@ -67,10 +67,10 @@ class Host:
     def stop(self) -> None:
         self._stopped = True
         if self._llm:
-            self._llm.retire()
+            self._llm.close_for_good()
 
     def _gauges(self) -> dict[str, tuple[str, float]]:
-        engine = self._llm.occupancy if self._llm else Occupancy()
+        engine = self._llm.engine_occupancy if self._llm else Occupancy()
         return {
             "queue_length": ("Open requests, running or waiting.", self.places.taken),
             "waiting_sequences": ("Sequences that wait for room in the batch or the cache.", engine.waiting_sequences),
@@ -92,7 +92,7 @@ class Host:
         gc.freeze()
         welcome, self._llm = _welcome(llm), llm
         if self._stopped:
-            llm.retire()
+            llm.close_for_good()
         else:
             print(welcome, flush=True)
 

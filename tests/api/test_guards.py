@@ -253,7 +253,7 @@ def test_a_client_that_falls_behind_holds_little(open_server, monkeypatch):
 
     async def send(message):
         sent.append(message.get("body", b""))
-        while message["type"] == "http.response.body" and open_server.llm.occupancy.pages_in_use:
+        while message["type"] == "http.response.body" and open_server.llm.engine_occupancy.pages_in_use:
             await asyncio.sleep(0.01)
 
     before = metric(open_server, "tokens_total", kind="completion")

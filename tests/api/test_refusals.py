@@ -42,7 +42,10 @@ def test_plain_json_is_read_whatever_its_header_claims(client, encoding):
         ("/v1/infill", "POST /infill"),
         ("/models", "GET /v1/models"),
         ("/v1/v1/engines/tabstop/completions", "POST /v1/engines/{engine}/completions"),
+        ("/v1/chat/completions/chat/completions", "POST /v1/chat/completions"),
         ("/v1/embeddings", None),
+        ("/api/generate", None),
+        ("/v1", None),
     ],
 )
 def test_a_404_names_the_route_that_was_meant(client, path, meant):

@@ -68,7 +68,7 @@ def test_real_tokenizers_give_the_published_ids(tmp_path, name, tokenizer, marke
             assert ids.pop(0) == 32013
             assert llm.tokenizer.decode(llm.tokenizer.encode("grün, schön")) == "grün, schön"
         assert ids == [markers[0], *original.encode(before).ids, markers[1], *original.encode(after).ids, markers[2]]
-        assert llm.stop_ids == set(ends)
+        assert llm.model_facts.stop_ids == set(ends)
         assert markers[2] not in llm.tokenizer.encode(llm.tokenizer.decode([markers[2]]))
 
 
@@ -91,7 +91,7 @@ def test_an_end_id_that_the_tokenizer_does_not_back_is_ignored(tmp_path):
     folder = checkpoints.build("codeparrot", tmp_path / "wrong")
     checkpoints.edit_config(folder, eos_token_id=[50256, 40])
     with LLM.from_pretrained(folder) as llm:
-        assert llm.stop_ids == {0}
+        assert llm.model_facts.stop_ids == {0}
 
 
 def test_code_llamas_prefix_gets_the_implicit_space_and_its_suffix_and_reply_keep_theirs(tiny):

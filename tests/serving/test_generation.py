@@ -23,13 +23,13 @@ def client(tiny):
 @pytest.fixture
 def tasks(client, monkeypatch):
     """Those that have been prepared."""
-    answer, found = client.llm.answer, []
+    answer, found = client.llm.answer_request, []
 
     def recording(request):
         found.append((stream := answer(request)).task)
         return stream
 
-    monkeypatch.setattr(client.llm, "answer", recording)
+    monkeypatch.setattr(client.llm, "answer_request", recording)
     return found
 
 
@@ -140,3 +140,8 @@ def test_a_reply_with_no_max_tokens_is_as_long_as_the_limit_allows(client, monke
     monkeypatch.setattr(reply_size, "MAX_ENTRIES", 100)
     body = {"messages": [{"role": "user"}], "n": 2, "logprobs": True, "top_logprobs": 4, "ignore_eos": True}
     assert client.ok("/v1/chat/completions", **body)["usage"]["completion_tokens"] == 2 * 10
+
+
+def test_an_echo_of_very_long_tokens_is_limited_by_its_bytes(api):
+    longest = 35496  # 128 bytes
+    assert api.refused(PATH, prompt=[longest] * 1000, n=128, echo=True, max_tokens=0)["code"] == "reply_too_large"

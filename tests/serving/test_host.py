@@ -22,7 +22,7 @@ def test_a_model_that_loads_after_the_host_has_stopped_is_closed(tiny, monkeypat
     llm, host = LLM.from_pretrained(tiny("qwen2")), Host()
     monkeypatch.setattr(LLM, "from_pretrained", lambda: host.stop() or llm)
     host._load()
-    assert (host.ready, llm.occupancy.pages) == (False, 0)
+    assert (host.ready, llm.engine_occupancy.pages) == (False, 0)
 
 
 def test_requests_in_progress_are_counted_under_bentomls_name(server):

@@ -103,10 +103,10 @@ def _model(call: HTTPCall[None]) -> Json:
     return {
         "id": llm.name,
         "object": "model",
-        "created": int(llm.stored_at.timestamp()),
+        "created": int(llm.model_facts.stored_at.timestamp()),
         "owned_by": "tabstop",
         "max_model_len": llm.backend.context_length,
-        "fill_in_the_middle": llm.fills_in_the_middle,
+        "fill_in_the_middle": llm.model_facts.fills_in_the_middle,
     }
 
 

@@ -48,7 +48,7 @@ async def describe(call: HTTPCall[None]) -> Response:
     tokenizer = call.llm.tokenizer
     tokens = {role: tokenizer.named_token(role) for role in ("eos_token", "bos_token", "pad_token")}
     # GPT-2's tokenizer names no end token, and only the model's config does.
-    tokens["eos_token"] = tokens["eos_token"] or tokenizer.decode(sorted(call.llm.stop_ids)[:1]) or None
+    tokens["eos_token"] = tokens["eos_token"] or tokenizer.decode(sorted(call.llm.model_facts.stop_ids)[:1]) or None
     return JSONResponse(tokens | {"chat_template": chat.own_template(tokenizer) or chat.PLAIN_TEMPLATE})
 
 
