@@ -2,12 +2,9 @@
 
 import attrs
 
-from configs.base import Markers, ModelConfig
+from configs.base import ModelConfig
 
 
 @attrs.frozen(kw_only=True)
 class AutoConfig(ModelConfig):
     name: str = "auto"
-    markers: tuple[Markers, ...] = (Markers("<|fim_begin|>", "<|fim_hole|>", "<|fim_end|>"),)
-    """Spellings that no family has. Those of the families are tried too."""
-    stop_tokens: tuple[str, ...] = ("<|file_separator|>",)

@@ -15,10 +15,13 @@ class Markers:
     prefix: str
     suffix: str
     middle: str
+    """Empty if the middle follows the prefix directly."""
+    suffix_first: bool = False
+    """The suffix and its marker come before the prefix and its marker."""
 
     @property
     def spellings(self) -> tuple[str, ...]:
-        return (self.prefix, self.suffix, self.middle)
+        return tuple(each for each in (self.prefix, self.suffix, self.middle) if each)
 
 
 @attrs.frozen(kw_only=True)
@@ -35,15 +38,35 @@ class RepositoryFormat:
     opening: tuple[str, ...] = ()
     needs_name: bool = False
     """The opening stands even where the repository's name is unknown."""
+    needs_paths: bool = False
+    """A file that the client did not name gets a made-up name."""
     file: tuple[str, ...] = ("{path_comment}{text}\n",)
     files_in_prefix: bool = True
     before_prefix: tuple[str, ...] = ()
     after_prefix: tuple[str, ...] = ("{path_comment}",)
-    """These two stand around the prefix marker."""
+    """The first stands before all three markers, and the second just after the prefix marker."""
+    stops: tuple[str, ...] = ()
+    """Text with which a model would start another file."""
 
     @property
     def spellings(self) -> tuple[str, ...]:
         return tuple(each for each in (self.name_marker, self.file_marker, *self.other_markers) if each)
+
+
+@attrs.frozen
+class FimFormat:
+    """How a model was trained to fill in the middle. `configs.fim` has those that tabstop knows."""
+
+    name: str
+    markers: Markers
+    repository: RepositoryFormat = RepositoryFormat()
+    stop_tokens: tuple[str, ...] = ()
+    named_like: str = "(?!)"
+    """A pattern for the names of the models that have it, in lower case."""
+    model_types: tuple[str, ...] = ()
+    """The architectures on which its markers can mean nothing else."""
+    is_assumed: bool = False
+    """Nothing about the loaded checkpoint confirms the order of its markers."""
 
 
 @attrs.frozen(kw_only=True)
@@ -54,8 +77,10 @@ class ModelConfig:
     models: Mapping[str, str] = {}
     """Hub ids by alias. The first is the family's default."""
     markers: tuple[Markers, ...] = ()
-    """The first set that the tokenizer has is used."""
+    """The first set that the tokenizer has is used. If it has none, every known format is tried."""
     repository: RepositoryFormat = RepositoryFormat()
+    fim_format: FimFormat | None = None
+    """The one that was chosen, once the model is loaded."""
     stop_tokens: tuple[str, ...] = ()
     """These end a reply, as do the markers and the checkpoint's own end tokens. Absent ones are skipped."""
     filler_prefix: str | None = None

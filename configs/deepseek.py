@@ -1,9 +1,10 @@
-"""DeepSeek-Coder. The bars in its markers are U+FF5C, and the low blocks U+2581."""
+"""DeepSeek-Coder."""
 
 from collections.abc import Mapping
 
 import attrs
 
+from configs import fim
 from configs.base import Markers, ModelConfig
 
 
@@ -12,6 +13,5 @@ class DeepSeekCoderConfig(ModelConfig):
     name: str = "deepseek"
     model_types: tuple[str, ...] = ("llama",)
     models: Mapping[str, str] = {"deepseek-coder": "deepseek-ai/deepseek-coder-1.3b-base"}
-    markers: tuple[Markers, ...] = (Markers("<｜fim▁begin｜>", "<｜fim▁hole｜>", "<｜fim▁end｜>"),)
-    # An instruct model ends on the first in completion, and on the second in chat.
-    stop_tokens: tuple[str, ...] = ("<｜end▁of▁sentence｜>", "<|EOT|>")
+    markers: tuple[Markers, ...] = (fim.DEEPSEEK.markers,)
+    stop_tokens: tuple[str, ...] = fim.DEEPSEEK.stop_tokens

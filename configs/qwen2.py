@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 import attrs
 
+from configs import fim
 from configs.base import Markers, ModelConfig, RepositoryFormat
 
 
@@ -16,15 +17,6 @@ class Qwen2Config(ModelConfig):
         "qwen-coder-1.5b": "Qwen/Qwen2.5-Coder-1.5B",
         "qwen-coder-7b": "Qwen/Qwen2.5-Coder-7B",
     }
-    markers: tuple[Markers, ...] = (Markers("<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>"),)
-    stop_tokens: tuple[str, ...] = ("<|endoftext|>", "<|im_end|>", "<|fim_pad|>", "<|repo_name|>", "<|file_sep|>")
-    repository: RepositoryFormat = RepositoryFormat(
-        name_marker="<|repo_name|>",
-        file_marker="<|file_sep|>",
-        opening=("<|repo_name|>", "{name}\n"),
-        needs_name=True,
-        file=("<|file_sep|>", "{path_line}{text}"),
-        files_in_prefix=False,
-        before_prefix=("<|file_sep|>", "{path_line}"),
-        after_prefix=(),
-    )
+    markers: tuple[Markers, ...] = (fim.QWEN.markers,)
+    stop_tokens: tuple[str, ...] = fim.QWEN.stop_tokens
+    repository: RepositoryFormat = fim.QWEN.repository

@@ -10,6 +10,7 @@ from configs.generation import GenerationOptions
 
 # A request for more sequences than this is a batch, whoever sends it.
 MAX_KEYSTROKE_WIDTH = 8
+MAX_PATH_LENGTH = 4096
 
 # In transformers' form: `(input_ids, scores)`, each with a batch of one.
 LogitsProcessor = Callable[[Any, Any], Any]
@@ -44,6 +45,8 @@ class Editor:
     """Seconds of writing after which the next line break ends the suggestion."""
     uses_crlf: bool = False
     truncated: bool = False
+    laid_out: str = ""
+    """The client's own prompt, where the model may understand it better than a new one."""
 
 
 class Priority(enum.Enum):
@@ -81,3 +84,7 @@ class Request:
     priority: Priority | None = None
     """By default an editor's request for a few suggestions is a keystroke, and any other is normal."""
     owner: Owner = Owner()
+    path: str = ""
+    """The current file's, relative to the repository."""
+    editor_temperature: float | None = None
+    """Replaces that of the options, if the request turns out to be an editor's."""

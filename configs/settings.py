@@ -4,6 +4,8 @@ from typing import Any, Literal, Self
 
 import attrs
 
+from configs import fim
+from configs.errors import InvalidValueError
 from configs.strict import field, read_environment, read_fields
 
 DEFAULT_MODEL = "Qwen/Qwen2.5-Coder-0.5B"
@@ -16,6 +18,7 @@ class Settings:
     revision: str | None = field(None, "The hub's branch, tag or commit.")
     tokenizer: str | None = field(None, "A hub id or a folder to take the tokenizer from.", path=True)
     family: str | None = field(None, "A family's name, or `module:Class`. By default the checkpoint decides.")
+    fim_format: str | None = field(None, "A format for filling in the middle, or `none`. By default it is found out.")
     base_model: str | None = field(None, "A LoRA's base model, in place of the one that it names.", path=True)
     trust_remote_code: bool = field(False, "Run Python code that comes with the model.")
     device: Literal["auto", "cpu", "cuda", "mps", "xpu", "npu"] = field(
@@ -43,6 +46,12 @@ class Settings:
     allowed_origins: tuple[str, ...] = field((), "Web origins that may call the server, such as https://ide.example.")
     max_queue: int = field(128, "The most open requests; one more gets 503.", 1)
     max_requests_per_key: int = field(32, "The most open requests with one key; one more gets 429.", 1)
+
+    def __attrs_post_init__(self) -> None:
+        if self.fim_format not in (None, *(names := (*fim.FORMATS, fim.NO_FORMAT))):
+            raise InvalidValueError(
+                f"fim_format must be one of {', '.join(names)}, not {self.fim_format!r}.", "fim_format"
+            )
 
     @classmethod
     def from_environment(cls, **given: Any) -> Self:

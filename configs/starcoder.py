@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 import attrs
 
+from configs import fim
 from configs.base import Markers, ModelConfig, RepositoryFormat
 
 
@@ -16,15 +17,6 @@ class StarCoderConfig(ModelConfig):
         "starcoderbase-1b": "bigcode/starcoderbase-1b",
         "santacoder": "bigcode/gpt_bigcode-santacoder",
     }
-    markers: tuple[Markers, ...] = (
-        Markers("<fim_prefix>", "<fim_suffix>", "<fim_middle>"),
-        Markers("<fim-prefix>", "<fim-suffix>", "<fim-middle>"),
-    )
-    stop_tokens: tuple[str, ...] = ("<|endoftext|>", "<fim_pad>", "<fim-pad>", "<|end|>")
-    # It was trained on one file a document, so each other file is a document of its own.
-    repository: RepositoryFormat = RepositoryFormat(
-        other_markers=("<filename>", "<|endoftext|>"),
-        file=("{path_comment}{text}", "<|endoftext|>"),
-        files_in_prefix=False,
-        after_prefix=("<filename>", "{path_line}"),
-    )
+    markers: tuple[Markers, ...] = (fim.STARCODER.markers, fim.SANTACODER.markers)
+    stop_tokens: tuple[str, ...] = fim.STARCODER.stop_tokens
+    repository: RepositoryFormat = fim.STARCODER.repository

@@ -13,8 +13,8 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 import attrs
 
 import llms
-from configs import strict, variables
-from configs.base import ModelConfig
+from configs import fim, strict, variables
+from configs.base import FimFormat, ModelConfig
 from configs.errors import DownloadError, InvalidValueError, ModelError, UnavailableError
 from configs.generation import GenerationOptions
 from configs.request import LogitsProcessor, Request, StoppingCriterion
@@ -24,12 +24,12 @@ from llms.backends.decoder import Decoder, NotNativeError
 from llms.engine.stream import Stream
 from llms.engine.task import Occupancy, join_events
 from llms.overrides import OwnGenerate, submit_from_python
-from llms.prompts import chat
+from llms.prompts import chat, formats
 from llms.prompts.layout import EncoderLayout, Layout
 from llms.prompts.preparer import Preparer
 from llms.store import bento, families
 from llms.store.checkpoint import Checkpoint, Description
-from llms.store.importing import Origin, is_local_model
+from llms.store.importing import Origin, is_local_model, names_of
 from llms.text.filters import TextFilter
 from llms.text.tokenizer import Tokenizer
 
@@ -47,6 +47,8 @@ class ModelFacts:
 
     stored_at: datetime
     fills_in_the_middle: bool
+    fim_format: FimFormat | None
+    """None also for a family that fills in the middle without markers."""
     has_encoder: bool
     stop_ids: frozenset[int]
     """The tokens that end a reply."""
@@ -185,26 +187,33 @@ class LLM:
         stored = bento.check(self.import_model())
         checkpoint = Checkpoint(Path(stored.path))
         self._require_readable(checkpoint)
+        known = formats.known_formats([self.config, *(family.config for family in families.all_families())])
+        evidence = formats.Evidence(checkpoint.has_token, checkpoint.config["model_type"], names_of(stored, checkpoint))
         try:
-            self.config = self.configure(checkpoint)
+            self.config = formats.with_format(self.configure(checkpoint), evidence, known, self.settings.fim_format)
             tokenizer = self._tokenizer_so_far = self.create_tokenizer(checkpoint)
             stop_ids = self._stop_ids(checkpoint, tokenizer)
             layout = self.create_layout(checkpoint, tokenizer)
             backend = self.create_backend(checkpoint)
+        except InvalidValueError:
+            raise
         except (TypeError, ValueError, ZeroDivisionError) as error:
             raise ModelError(f"The model is damaged: a value in its config makes no sense ({error}).") from error
         logger.info("%s runs on the %s backend, at %s.", stored.tag, backend.name, backend.precision)
+        form = self.config.fim_format if layout.markers else None
         preparer = Preparer(
             layout,
             stop_ids,
-            families=[self.config, *(family.config for family in families.all_families())],
+            formats=known,
+            is_order_assumed=form is not None and form.is_assumed,
             settings=self.settings,
             context_length=backend.context_length,
             editor_context=self.settings.editor_context or (1536 if backend.device == "cpu" else 8192),
         )
         engine, empty = Engine(backend, tokenizer), layout.arrange(Request("", GenerationOptions()))
         engine.warm_up(empty.ids, empty.encoder_ids)
-        facts = ModelFacts(stored.creation_time, layout.fills_in_the_middle, isinstance(layout, EncoderLayout), stop_ids)
+        sees_suffix = layout.fills_in_the_middle and self.settings.fim_format != fim.NO_FORMAT
+        facts = ModelFacts(stored.creation_time, sees_suffix, form, isinstance(layout, EncoderLayout), stop_ids)
         return _Parts(stored, layout, facts, preparer, engine)
 
     def _stop_ids(self, checkpoint: Checkpoint, tokenizer: Tokenizer) -> frozenset[int]:
@@ -317,6 +326,7 @@ class LLM:
         prompt: str | Sequence[int],
         *,
         suffix: str | None = None,
+        path: str | Path | None = None,
         logits_processor: Iterable[LogitsProcessor] | None = None,
         stopping_criteria: Iterable[StoppingCriterion] | None = None,
         **options: Any,
@@ -326,6 +336,7 @@ class LLM:
             prompt=strict.read("prompt", prompt, str | tuple[int, ...]),
             options=self.load().config.model_construct_env(**options),
             suffix=strict.read("suffix", suffix, str | None),
+            path=strict.read("path", str(path) if isinstance(path, Path) else path, str | None) or "",
             logits_processors=tuple(logits_processor or ()),
             stopping_criteria=tuple(stopping_criteria or ()),
         )

@@ -63,7 +63,8 @@ class OwnGenerate:
         request = attrs.evolve(request, priority=outer.priority, owner=outer.owner)
         # With another suffix, the subclass is asking something else than the client did.
         if isinstance(request.prompt, str) and request.suffix == outer.suffix:
-            request = attrs.evolve(request, editor=outer.editor, is_chat=outer.is_chat, messages=outer.messages)
+            kept = {name: getattr(outer, name) for name in ("editor", "is_chat", "messages")}
+            request = attrs.evolve(request, path=request.path or outer.path, **kept)
         self._inner.append(stream := submit(request))
         if self._cancelled:  # a subclass that tries again until it is content must not go on for ever
             raise GenerationError("The request was cancelled.")
@@ -73,7 +74,8 @@ class OwnGenerate:
         _current.set(self)
         request, began = self._request, time.monotonic()
         # Whatever differs from the family's Python defaults is spelt out, so that those cannot skew a route.
-        options = request.options.changes_from(self._defaults) | {"seed": task.seed}
+        settled = attrs.evolve(request.options, temperature=task.options.temperature, seed=task.seed)
+        options = settled.changes_from(self._defaults)
         if request.suffix is not None:
             options["suffix"] = request.suffix
         try:

@@ -1,8 +1,8 @@
 """What `tabstop eval` asks of a model: tasks from a file, or holes cut from a folder of code."""
 
-import contextlib
 import gzip
 import json
+import logging
 import random
 import re
 import zlib
@@ -13,30 +13,11 @@ import attrs
 
 from configs import strict
 from configs.errors import InvalidValueError
+from llms.editor import languages
+
+logger = logging.getLogger("tabstop")
 
 _END_OF_FUNCTION = ("\ndef ", "\nclass ", "\nif ", "\nprint", "\n#")
-_CODE = {
-    ".py",
-    ".js",
-    ".jsx",
-    ".ts",
-    ".tsx",
-    ".go",
-    ".rs",
-    ".java",
-    ".kt",
-    ".c",
-    ".h",
-    ".cc",
-    ".cpp",
-    ".hpp",
-    ".cs",
-    ".rb",
-    ".php",
-    ".swift",
-    ".lua",
-    ".sh",
-}
 _NOT_OWN_CODE = {"node_modules", "site-packages", "vendor", "third_party", "build", "dist", "target", "venv"}
 _LARGEST_FILE = 1 << 20
 _CODE_LINE = re.compile(r"(?m)^[ \t]*(?![ \t#*]|//|/\*|--|\"\"\"|''')([^\r\n]{8,120})\r?$")
@@ -116,9 +97,19 @@ def _sources(folder: Path, pattern: str | None) -> Iterator[tuple[str, str]]:
         raise InvalidValueError(f"--glob takes a pattern within the folder, such as **/*.py, not {pattern}.") from None
     for path in paths:
         relative = path.relative_to(folder)
-        is_own_code = path.suffix in _CODE and not any(
-            part in _NOT_OWN_CODE or part.startswith(".") for part in relative.parts
-        )
-        if (pattern or is_own_code) and path.is_file() and path.stat().st_size <= _LARGEST_FILE:
-            with contextlib.suppress(InvalidValueError, OSError):  # not text
-                yield str(relative), strict.decode_text(path.read_bytes(), str(path))
+        if not (pattern or _is_own_code(relative)) or not path.is_file():
+            continue
+        try:
+            if path.stat().st_size > _LARGEST_FILE:
+                raise InvalidValueError(f"{path} is larger than {_LARGEST_FILE >> 20} MB.")
+            yield str(relative), strict.decode_text(path.read_bytes(), str(path))
+        except InvalidValueError as error:
+            logger.warning("Skipped: %s", error)
+        except OSError as error:
+            logger.warning("Skipped: %s cannot be read (%s).", path, error.strerror)
+
+
+def _is_own_code(path: Path) -> bool:
+    language = languages.of_path(path.name)
+    is_set_aside = any(part in _NOT_OWN_CODE or part.startswith(".") for part in path.parts)
+    return language is not None and language.is_code and not is_set_aside

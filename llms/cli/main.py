@@ -92,15 +92,17 @@ def models() -> None:
 @main.command()
 @click.argument("prompt", required=False)
 @click.option("--suffix", help="The text after the cursor.")
+@click.option("--path", default="", help="The file's path, which the model is shown.")
 @flags_for(Settings, without=_SERVER_ONLY)
 @flags_for(GenerationOptions, "max_tokens", "max_time", "stop", "temperature", "top_k", "top_p", "seed", "echo")
-def complete(prompt: str | None, suffix: str | None, **flags: Any) -> None:
+def complete(prompt: str | None, suffix: str | None, path: str, **flags: Any) -> None:
     """Print one completion of PROMPT, or of standard input."""
     options = take(GenerationOptions, flags) | {"n": 1}
     GenerationOptions.resolve({}, options)  # a mistake should show before the model loads
     text = decode_text(sys.stdin.buffer.read(), "Standard input") if prompt is None or prompt == "-" else prompt
     with llms.LLM.from_pretrained(**take(Settings, flags)) as llm:
-        request = Request(whole_text(text), llm.config.model_construct_env(**options), suffix and whole_text(suffix))
+        chosen = llm.config.model_construct_env(**options)
+        request = Request(whole_text(text), chosen, suffix and whole_text(suffix), path=whole_text(path))
         for event in llm.answer_request(request):
             sys.stdout.buffer.write(event.text.encode())
             sys.stdout.flush()

@@ -1,15 +1,17 @@
 """From a request to its prompt, by way of the editor's steps where they apply."""
 
-import functools
-
 import attrs
 
 from configs.errors import InvalidValueError
+from configs.generation import GenerationOptions
 from configs.request import Editor, Request
-from llms.editor import endings, fitting
+from llms.editor import fitting
+from llms.editor.cursor import Cursor
+from llms.editor.endings import editor_filters
 from llms.prompts import healing, limits
 from llms.prompts.layout import Layout
 from llms.prompts.prompt import Prompt
+from llms.text.filters import StopStrings, TextFilter
 
 
 @attrs.frozen
@@ -24,28 +26,51 @@ class PromptBuilder:
         if request.editor and not options.raw:
             prompt = self._for_editor(request, request.editor)
         else:
-            prompt = self._healed(request, self._plain(request), by_default=False)
+            prompt = self._plain(request)
         if options.truncation_length and not prompt.is_fitted:
             prompt = limits.truncate(prompt, options, self.context_length, len(self.layout.tokenizer.start_ids))
         limits.require_fit(prompt, self.context_length)
         return prompt
 
     def _for_editor(self, request: Request, editor: Editor) -> Prompt:
+        cursor = Cursor.between(str(request.prompt), request.suffix or "", editor.path)
+        stops = self.layout.repository_format.stops
+
+        def endings() -> list[TextFilter]:
+            return [*([StopStrings(stops)] if stops else []), *editor_filters(editor, cursor)]
+
+        prompt = self._as_laid_out(request, editor) or self._fitted(request, editor)
+        return attrs.evolve(prompt, is_fitted=True, endings=endings)
+
+    def _as_laid_out(self, request: Request, editor: Editor) -> Prompt | None:
+        """The client's own prompt, unless it leaves no room for a reply."""
+        if not editor.laid_out:
+            return None
+        try:
+            limits.refuse_huge_text(editor.laid_out, self.layout.tokenizer, self.context_length)
+        except InvalidValueError:
+            return None
+        sent = Request(editor.laid_out, request.options)
+        prompt = self.layout.arrange(sent)
+        room = (
+            limits.prompt_room(sent.options, self.context_length)
+            if sent.options.truncation_length
+            else self.context_length
+        )
+        return self._healed(sent, prompt, by_default=True) if len(prompt.ids) <= room else None
+
+    def _fitted(self, request: Request, editor: Editor) -> Prompt:
         options = request.options
         # The share for the reply is fixed, so that a warm-up and the requests after it are trimmed alike.
         budget = min(self.editor_context, self.context_length * 3 // 4)
         if options.truncation_length:
             budget = min(budget, limits.prompt_room(options, self.context_length))
         fitted = fitting.Fitter(self.layout.tokenizer).fit(request, editor, budget, self.layout.shows_suffix(request))
-        prefix = str(fitted.prompt)
-        anchor = fitting.anchor(prefix) if options.anchor and fitted.suffix else None
-        prompt = attrs.evolve(
-            self.layout.arrange(attrs.evolve(fitted, anchor=anchor)),
-            is_fitted=True,
-            truncated=fitted.editor is not None and fitted.editor.truncated,
-            endings=functools.partial(endings.editor_filters, editor, prefix, (request.suffix or "")[: 8 * budget]),
-        )
-        return self._healed(fitted, prompt, by_default=True)
+        # A suffix that comes first stays cached by itself.
+        if options.anchor and fitted.suffix and not (self.layout.markers and self.layout.markers.suffix_first):
+            fitted = attrs.evolve(fitted, anchor=fitting.anchor(str(fitted.prompt)))
+        prompt = self._arranged(fitted, heals_by_default=True)
+        return attrs.evolve(prompt, truncated=fitted.editor is not None and fitted.editor.truncated)
 
     def _plain(self, request: Request) -> Prompt:
         options, tokenizer = request.options, self.layout.tokenizer
@@ -54,9 +79,9 @@ class PromptBuilder:
             for text in (request.prompt, request.suffix if shows_suffix else None, request.continuation):
                 if isinstance(text, str):
                     limits.refuse_huge_text(text, tokenizer, self.context_length)
-            return self.layout.arrange(request)
+            return self._arranged(request)
         if not isinstance(request.prompt, str):
-            return self.layout.arrange(request)
+            return self._arranged(request)
 
         prefix, suffix, context = request.prompt, request.suffix, self.context_length
         near = attrs.evolve(
@@ -64,21 +89,30 @@ class PromptBuilder:
             prompt=limits.worth_tokenising(lambda count: prefix[-count:], tokenizer, context),
             suffix=suffix and limits.worth_tokenising(lambda count: suffix[:count], tokenizer, context),
         )
-        prompt, room = self.layout.arrange(near), limits.prompt_room(options, self.context_length)
+        prompt, room = self._arranged(near), limits.prompt_room(options, self.context_length)
         if shows_suffix and len(prompt.ids) > room:
             # Keeping only the end would lose a marker.
-            fitted = fitting.Fitter(tokenizer).fit(request, Editor(), room, with_suffix=True)
-            return attrs.evolve(self.layout.arrange(fitted), is_fitted=True, truncated=True)
+            fitted = fitting.Fitter(tokenizer).fit(request, Editor(path=request.path), room, with_suffix=True)
+            return attrs.evolve(self._arranged(fitted), is_fitted=True, truncated=True)
         is_cut = near.prompt != request.prompt or (shows_suffix and near.suffix != request.suffix)
         return attrs.evolve(prompt, truncated=prompt.truncated or is_cut)
 
+    def _arranged(self, request: Request, heals_by_default: bool = False) -> Prompt:
+        if request.anchor is None and isinstance(request.prompt, str) and _heals(request.options, heals_by_default):
+            # The last word starts the middle, or else the prompt would end in a marker and leave nothing to heal.
+            request = attrs.evolve(request, anchor=len(request.prompt) - len(healing.last_word(request.prompt)))
+        return self._healed(request, self.layout.arrange(request), heals_by_default)
+
     def _healed(self, request: Request, prompt: Prompt, by_default: bool) -> Prompt:
-        options = request.options
-        if options.token_healing and prompt.encoder_ids is not None:
+        if request.options.token_healing and prompt.encoder_ids is not None:
             raise InvalidValueError("token_healing needs a model with no encoder.", "token_healing")
-        possible = prompt.encoder_ids is None and options.max_tokens and not (options.echo or options.searches)
-        if not possible or not (by_default if options.token_healing is None else options.token_healing):
+        if prompt.encoder_ids is not None or not _heals(request.options, by_default):
             return prompt
         tokenizer = self.layout.tokenizer
         text = request.prompt if isinstance(request.prompt, str) else tokenizer.decode(request.prompt[-32:])
         return healing.heal(prompt, text, tokenizer, self.layout.document_start)
+
+
+def _heals(options: GenerationOptions, by_default: bool) -> bool:
+    is_possible = options.max_tokens != 0 and not (options.echo or options.searches)
+    return is_possible and (by_default if options.token_healing is None else options.token_healing)

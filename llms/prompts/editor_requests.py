@@ -1,70 +1,37 @@
 """Recognises an editor's request, and puts it in one form: a prefix, a suffix and other files, with LF line ends."""
 
-import re
-from collections.abc import Iterable
-
 import attrs
 
-from configs.base import Markers, ModelConfig
 from configs.request import Editor, File, Request
+from llms.prompts.client_layouts import ClientLayouts
 
 
-class EditorRequests:
-    """Knows every family's markers, because clients guess them from the model's name and often guess wrong."""
-
-    def __init__(self, families: Iterable[ModelConfig]) -> None:
-        configs = list(families)
-        self._markers = list(dict.fromkeys(markers for config in configs for markers in config.markers))
-        formats = [config.repository for config in configs]
-        self._name_markers = tuple({each.name_marker for each in formats if each.name_marker})
-        self._file_markers = re.compile(
-            "|".join({re.escape(each.file_marker) for each in formats if each.file_marker}) or "(?!)"
-        )
-
-    def recognise(self, request: Request) -> Request:
-        """Returns a request whose `editor` is set exactly when the editor's steps apply."""
-        options = request.options
-        if not isinstance(request.prompt, str) or options.raw or request.is_chat:
-            return request
-        if request.editor is None and (options.echo or options.logprobs is not None):
-            return request
-        if request.suffix is None and request.editor is None:
-            request = self._taken_apart(request, request.prompt)
-            if request.editor is None:
-                return request
-        return _with_plain_line_ends(request, request.editor or Editor())
-
-    def _taken_apart(self, request: Request, prompt: str) -> Request:
-        for markers in self._markers:
-            if parts := _split(prompt, markers):
-                head, prefix, suffix = parts
-                return attrs.evolve(request, prompt=prefix, suffix=suffix, editor=self._context(head))
+def recognise(request: Request, client_layouts: ClientLayouts) -> Request:
+    """Returns a request whose `editor` is set exactly when the editor's steps apply."""
+    options, prompt = request.options, request.prompt
+    if not isinstance(prompt, str) or options.raw or request.is_chat:
         return request
+    if request.editor is None and (options.echo or options.logprobs is not None):
+        return request
+    if request.editor is None and request.suffix is None:
+        parts = client_layouts.split(prompt)
+        if parts is None and not request.path:
+            return request
+        if parts and not client_layouts.asks_for_a_middle(parts):
+            return attrs.evolve(_with_editors_temperature(request), path="")
+        if parts:
+            editor = client_layouts.editor(prompt, parts)
+            request = attrs.evolve(request, prompt=parts.prefix + parts.tail, suffix=parts.suffix, editor=editor)
+    editor = request.editor or Editor()
+    return _with_plain_line_ends(
+        _with_editors_temperature(request), attrs.evolve(editor, path=request.path or editor.path)
+    )
 
-    def _context(self, head: str) -> Editor:
-        """Reads what stands before the first marker: a repository's name, other files, and the current file's path."""
-        editor = Editor()
-        opening, *sections = self._file_markers.split(head)
-        if marker := next((each for each in self._name_markers if opening.startswith(each)), None):
-            name, _, opening = opening.removeprefix(marker).partition("\n")
-            editor = attrs.evolve(editor, repository=name)
-        if sections and "\n" not in sections[-1].rstrip("\n"):
-            editor = attrs.evolve(editor, path=sections.pop().strip())
-        files = [
-            File("", opening),
-            *(File(*section.split("\n", 1)) if "\n" in section else File("", section) for section in sections),
-        ]
-        return attrs.evolve(editor, files=tuple(file for file in files if file.text.strip()))
 
-
-def _split(prompt: str, markers: Markers) -> tuple[str, str, str] | None:
-    opening, hole, middle = markers.spellings
-    if opening.startswith("▁"):  # clients write Code Llama's as "<PRE> prefix <SUF>suffix <MID>"
-        opening, hole, middle = (opening[1:] + " ", " " + hole[1:], " " + middle[1:])
-    head, _, rest = prompt.partition(opening)
-    before, _, rest = rest.partition(hole)
-    suffix, found, begun = rest.rpartition(middle)
-    return (head, before + begun, suffix) if found else None
+def _with_editors_temperature(request: Request) -> Request:
+    if request.editor_temperature is None:
+        return request
+    return attrs.evolve(request, options=attrs.evolve(request.options, temperature=request.editor_temperature))
 
 
 def _with_plain_line_ends(request: Request, editor: Editor) -> Request:

@@ -12,15 +12,18 @@ _LAST_WORD = re.compile(r"(?:(?:[^\w\n]|_)?[^\W_]+| ?(?:[^\w\s]|_)+|\s+)\Z")
 _LONGEST_WORD = 32
 
 
+def last_word(text: str) -> str:
+    found = _LAST_WORD.search(text[-_LONGEST_WORD:])
+    return found[0] if found else ""
+
+
 def heal(prompt: Prompt, text: str, tokenizer: Tokenizer, document_start: int) -> Prompt:
     """`text` is what the prompt's ids end with, unless they end with a marker."""
-    if not (word := _LAST_WORD.search(text[-_LONGEST_WORD:])):
+    if not (word := last_word(text)):
         return prompt
     keep, removed = len(prompt.ids), b""
     while (
-        keep > prompt.lead
-        and len(removed) < len(word[0].encode())
-        and prompt.ids[keep - 1] not in tokenizer.special_ids
+        keep > prompt.lead and len(removed) < len(word.encode()) and prompt.ids[keep - 1] not in tokenizer.special_ids
     ):
         keep -= 1
         removed = tokenizer.token_bytes(prompt.ids[keep]) + removed

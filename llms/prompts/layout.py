@@ -2,36 +2,20 @@
 
 import itertools
 from collections.abc import Iterable
-from pathlib import PurePosixPath
 
 import attrs
 
 from configs.base import Markers, RepositoryFormat
 from configs.errors import InvalidValueError
 from configs.request import Editor, Request
+from llms.editor import languages
 from llms.prompts.prompt import Prompt
 from llms.text.tokenizer import Tokenizer
 
 # Text, or a marker's id.
 Part = str | int
 
-_HASH_COMMENTS = {
-    "",
-    ".py",
-    ".pyi",
-    ".rb",
-    ".sh",
-    ".pl",
-    ".r",
-    ".jl",
-    ".ex",
-    ".nix",
-    ".toml",
-    ".yaml",
-    ".yml",
-    ".md",
-    ".txt",
-}
+_MADE_UP_PATH = "untitled"
 _PLAIN = RepositoryFormat()
 
 
@@ -53,13 +37,19 @@ class Layout:
     def fills_in_the_middle(self) -> bool:
         return self.markers is not None
 
+    @property
+    def repository_format(self) -> RepositoryFormat:
+        return self._repository
+
     def shows_suffix(self, request: Request) -> bool:
         return request.suffix is not None and request.options.fill_in_the_middle and self.fills_in_the_middle
 
     def arrange(self, request: Request) -> Prompt:
-        if request.suffix is not None and (request.options.echo or not isinstance(request.prompt, str)):
+        is_in_file = request.suffix is not None or request.path
+        if is_in_file and (request.options.echo or not isinstance(request.prompt, str)):
+            name = "path" if request.suffix is None else "suffix"
             other = "echo" if request.options.echo else "a prompt of token ids"
-            raise InvalidValueError(f"suffix cannot be combined with {other}.", "suffix")
+            raise InvalidValueError(f"{name} cannot be combined with {other}.", name)
         prompt = self.arrange_prompt(request)
         if request.continuation is None:
             return prompt
@@ -79,20 +69,22 @@ class Layout:
             return list(request.prompt)
         if request.is_chat:
             return self.tokenizer.encode_escaped(request.prompt)
-        if request.suffix is None and request.editor is None:
+        if request.suffix is None and request.editor is None and not request.path:
             return self.tokenizer.encode(request.prompt, markers=True)
-        before, inside = self._context(request.editor or Editor())
+        before, inside = self._context(request.editor or Editor(path=request.path))
         return self._encode([*before, *self.around_cursor(request, [*inside, request.prompt])])
 
     def around_cursor(self, request: Request, prefix: list[Part]) -> list[Part]:
         """`prefix` ends with the text before the cursor."""
         if not self.markers or not self.shows_suffix(request):
             return prefix
-        opening, hole, middle = map(self.marker, self.markers.spellings)
+        opening, hole, *middle = map(self.marker, self.markers.spellings)
         # What follows the anchor is given as the start of the middle, so typing changes only the prompt's end.
         text = str(prefix[-1])
         anchor = len(text) if request.anchor is None else request.anchor
-        return [opening, *prefix[:-1], text[:anchor], hole, request.suffix or "", middle, text[anchor:]]
+        before: list[Part] = [opening, *prefix[:-1], text[:anchor]]
+        after: list[Part] = [hole, request.suffix or ""]
+        return [*(after + before if self.markers.suffix_first else before + after), *middle, text[anchor:]]
 
     def start_ids(self, add_bos_token: bool | None) -> list[int]:
         if add_bos_token is None:
@@ -108,32 +100,34 @@ class Layout:
         return all(self.tokenizer.added_id(spelling) is not None for spelling in spellings)
 
     def _context(self, editor: Editor) -> tuple[list[Part], list[Part]]:
-        """What goes before the prefix marker, and what goes just after it."""
+        """What goes before the first marker, and what goes just after the prefix marker."""
         if not (editor.files or editor.path):
             return [], []
         form = self._repository
         before = self._filled(form.opening, editor.repository, "", "") if editor.repository or form.needs_name else []
         files = [part for file in editor.files for part in self._filled(form.file, "", file.path, file.text)]
         current = self._filled(form.before_prefix, "", editor.path, "")
-        header = self._filled(form.after_prefix, "", editor.path, "") if editor.path else []
+        header = self._filled(form.after_prefix, "", editor.path, "") if editor.path or form.needs_paths else []
         return (before + current, files + header) if form.files_in_prefix else (before + files + current, header)
 
     def _filled(self, template: tuple[str, ...], name: str, path: str, text: str) -> list[Part]:
-        comment = "#" if PurePosixPath(path).suffix.lower() in _HASH_COMMENTS else "//"
+        # A line break in a path would end its line, and the rest would pass for code.
+        path = " ".join(path.splitlines()) or _MADE_UP_PATH * self._repository.needs_paths
         values = {
             "name": name or "project",
             "path_line": path and f"{path}\n",
-            "path_comment": path and f"{comment} {path}\n",
+            "path_comment": path and f"{languages.comment_for(path).format(path)}\n",
             "text": text if text.endswith("\n") else f"{text}\n",
         }
         return [self.marker(part) if part in self._repository.spellings else part.format(**values) for part in template]
 
     def _encode(self, parts: list[Part]) -> list[int]:
-        """Text between two markers is tokenised as one. Only the first text gets a tokenizer's implicit space."""
+        """Text between two markers is tokenised as one. A tokenizer's implicit space goes only where a file starts."""
         ids: list[int] = []
+        starts = [[], [self.marker(self.markers.prefix)]] if self.markers else [[]]
         for kind, run in itertools.groupby(parts, type):
             if kind is str:
-                ids += self.tokenizer.encode("".join(map(str, run)), continues=len(ids) > 1)
+                ids += self.tokenizer.encode("".join(map(str, run)), continues=ids[-1:] not in starts)
             else:
                 ids += map(int, run)
         return ids

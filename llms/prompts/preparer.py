@@ -1,19 +1,20 @@
 """Checks a request against a model, and turns it into a task."""
 
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Protocol
 
 import attrs
 
-from configs.base import ModelConfig
+from configs import fim
+from configs.base import FimFormat
 from configs.generation import GenerationOptions
 from configs.request import MAX_KEYSTROKE_WIDTH, LogitsProcessor, Priority, Request
 from configs.settings import Settings
 from llms.engine.task import Task
-from llms.prompts import chat, limits
+from llms.prompts import chat, editor_requests, limits
 from llms.prompts.building import PromptBuilder
-from llms.prompts.editor_requests import EditorRequests
+from llms.prompts.client_layouts import ClientLayouts
 from llms.prompts.layout import Layout
 from llms.prompts.prompt import Prompt
 from llms.prompts.token_rules import TokenRules, check_ids
@@ -40,13 +41,14 @@ class Preparer:
         layout: Layout,
         stop_ids: frozenset[int],
         *,
-        families: Iterable[ModelConfig],
+        formats: Sequence[FimFormat] = (),
+        is_order_assumed: bool = False,
         settings: Settings,
         context_length: int,
         editor_context: int,
     ) -> None:
         self._tokenizer, self._settings, self._context_length = layout.tokenizer, settings, context_length
-        self._editor_requests = EditorRequests(families)
+        self._client_layouts = ClientLayouts(layout, formats, is_order_assumed)
         self._builder = PromptBuilder(layout, editor_context, context_length)
         self._rules = TokenRules(layout.tokenizer, stop_ids)
 
@@ -54,7 +56,9 @@ class Preparer:
         sent = chat.rendered(request, self._tokenizer)
         if not isinstance(sent.prompt, str):
             check_ids(self._tokenizer, "prompt", sent.prompt)
-        request = hooks.apply_conventions(self._editor_requests.recognise(sent))
+        request = hooks.apply_conventions(editor_requests.recognise(sent, self._client_layouts))
+        if self._settings.fim_format == fim.NO_FORMAT:  # a family's own layout need not use markers
+            request = attrs.evolve(request, options=attrs.evolve(request.options, fill_in_the_middle=False))
         if isinstance(request.prompt, str):
             request = attrs.evolve(request, prompt=hooks.preprocess(request.prompt, request.options))
         prompt = self._builder.build(chat.with_typed_markers_escaped(request, self._tokenizer))

@@ -14,8 +14,9 @@ from typing import NoReturn
 
 from configs.errors import TabstopError, UnavailableError
 from configs.settings import Settings
-from llms.base import LLM
+from llms.base import LLM, ModelFacts
 from llms.engine.task import Occupancy
+from llms.prompts import formats
 from llms.serving.keys import Key
 from llms.serving.metrics import Metrics
 from llms.serving.places import Places
@@ -111,6 +112,13 @@ def _welcome(llm: LLM) -> str:
     return (
         f"\ntabstop is ready at {address}, which has a playground\n"
         f"  model    {llm.name} ({llm.config.name}, {backend.context_length} tokens of context)\n"
+        f"  infill   {_infill(llm.model_facts)}\n"
         f"  backend  {backend.name}, {backend.precision}, {backend.device}, {backend.threads} threads\n"
         f"  try      curl {address}/v1/completions{key} -d {example}\n"
     )
+
+
+def _infill(facts: ModelFacts) -> str:
+    if not facts.fills_in_the_middle:
+        return "none: this model cannot see the suffix, the text after the cursor"
+    return formats.describe(facts.fim_format) if facts.fim_format else "in the family's own format"

@@ -17,6 +17,9 @@ from llms.text.tokenizer import added_tokens
 if TYPE_CHECKING:
     import torch
 
+# A key that tabstop adds to config.json: the names of what a converted model was made from.
+NAMES = "tabstop_names"
+
 
 def read_json(path: Path) -> dict[str, Any]:
     try:
@@ -81,7 +84,10 @@ class Description:
         }
 
     def has_token(self, spelling: str) -> bool:
-        return any(token["content"] == spelling for token in added_tokens(self.tokenizer_spec, [spelling]))
+        """A marker past the model's rows does not count."""
+        rows = self.decoder_config.get("vocab_size")
+        found = (token["id"] for token in added_tokens(self.tokenizer_spec, [spelling]) if token["content"] == spelling)
+        return any(not isinstance(rows, int) or token < rows for token in found)
 
 
 class Checkpoint(Description):

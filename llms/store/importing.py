@@ -9,7 +9,7 @@ import bentoml
 
 from configs.errors import ModelError
 from llms.store import bento, families
-from llms.store.checkpoint import Checkpoint, Description, read_json
+from llms.store.checkpoint import NAMES, Checkpoint, Description, read_json
 from llms.store.gguf_file import GGUFFile, is_gguf
 from llms.store.lora import MergedAdapter, base_name, is_adapter
 from llms.store.sources import Hub, Source, open_source
@@ -20,6 +20,13 @@ from llms.store.weights import copy_weights
 def is_local_model(name: str) -> bool:
     """A model on disk wins over an alias or a stored model of the same name. Any other folder does not."""
     return is_gguf(Path(name)) or any(Path(name, file).exists() for file in ("config.json", "adapter_config.json"))
+
+
+def names_of(stored: bentoml.Model, description: Description) -> list[str]:
+    """What a model is called, and then what it was made from. Of a path, only the last part is about the model."""
+    config = description.config
+    names = (stored.info.labels.get("source", stored.tag.name), *config.get(NAMES, ()), config.get("_name_or_path"))
+    return [Path(name).name for name in names if isinstance(name, str)]
 
 
 class Origin:

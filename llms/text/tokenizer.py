@@ -8,7 +8,7 @@ import functools
 import itertools
 import json
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import tokenizers
@@ -73,6 +73,10 @@ class Tokenizer:
             encoder = self._plain
         # The batch call is the one that releases the GIL.
         return encoder.encode_batch_fast([text], add_special_tokens=False)[0].ids
+
+    def special_starts(self, text: str) -> Iterator[int]:
+        """Where the text spells a special token."""
+        return (found.start() for found in self._special_spelling.finditer(text))
 
     def escape(self, text: str) -> str:
         """Breaks up the spelling of special tokens, for `encode_escaped`."""

@@ -14,7 +14,9 @@ def containers(folder):
     return {container["name"]: container for pod in pods for container in pod["containers"]}
 
 
-@pytest.mark.parametrize("name", ["tabstop", "tabstop-server", "acme/tabstop", "registry.example:5000/team/completions"])
+@pytest.mark.parametrize(
+    "name", ["tabstop", "tabstop-server", "acme/tabstop", "registry.example:5000/team/completions"]
+)
 def test_the_gpu_overlay_runs_the_cuda_tag_of_the_image_that_the_base_names(tmp_path, name):
     deploy = shutil.copytree(PROJECT / "deploy", tmp_path / "deploy")
     base = deploy / "base" / "kustomization.yaml"

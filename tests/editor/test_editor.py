@@ -1,4 +1,4 @@
-"""Where the anchor falls, and where a suggestion ends."""
+"""Where the anchor falls, and where a client's own rules end a suggestion."""
 
 import argparse
 import itertools
@@ -9,7 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from configs.request import Block
-from llms.editor import endings, fitting
+from llms.editor import fitting
+from llms.editor.endings import client
 from llms.text.pipeline import TextPipeline
 
 SOURCE = Path(argparse.__file__).read_text()
@@ -49,43 +50,20 @@ every_size = pytest.mark.parametrize("size", [1, 2, 3, 100])
     ],
 )
 def test_where_a_block_ends(block, kept, dropped, size):
-    assert through(endings.BlockEnd(block), kept + dropped, size) == kept
+    assert through(client.BlockEnd(block), kept + dropped, size) == kept
 
 
-@every_size
-@pytest.mark.parametrize(
-    ("prefix", "kept", "dropped", "suffix"),
-    [
-        ("f(", "g(x)", ")\nmore", ")\n"),
-        ("f(g(x", ")", "", ")"),
-        ("f(", '")"', ")", ")"),
-        ("if ", "a[1:2]", ":\n    b", ":\n"),
-        ("a = ", "max\n", "", "x\n"),
-        ("x = ", "1\n    y = 2", "\n    return x\n\ndef", "\n    return x\n"),
-        ("if a:\n", "        b\n        return x\n", "", "\n    return x\n"),
-        ("x = ", "1\n    return xs\n", "", "\n    return x\n"),
-        ("f() {\n", "if (a) {\n}", "\n}\n", "\n}\n"),
-        ("a", "\n\n\n", "", "\n\n\nb"),
-    ],
-)
-def test_where_a_reply_meets_the_suffix(prefix, kept, dropped, suffix, size):
-    assert through(endings.SuffixEnd(prefix, suffix), kept + dropped, size) == kept
-
-
-@given(
-    st.text("ab \n(){}", max_size=20), st.text("ab \n)}", min_size=1, max_size=6).filter(str.strip), st.integers(2, 6)
-)
-def test_an_ending_does_not_depend_on_how_tokens_fall(reply, suffix, size):
-    for make in (lambda: endings.SuffixEnd("f(", suffix), lambda: endings.BlockEnd(Block(1, True))):
-        assert through(make(), reply, 1) == through(make(), reply, size)
+@given(st.text("ab \n(){}", max_size=20), st.integers(2, 6))
+def test_a_blocks_end_does_not_depend_on_how_tokens_fall(reply, size):
+    assert through(client.BlockEnd(Block(1, True)), reply, 1) == through(client.BlockEnd(Block(1, True)), reply, size)
 
 
 @every_size
 def test_a_time_limit_ends_at_a_line_break_after_some_text(size):
-    assert through(endings.LineDeadline(0), "\n a\nb", size) == "\n a"
-    assert through(endings.LineDeadline(100), "\n a\nb", size) == "\n a\nb"
+    assert through(client.LineDeadline(0), "\n a\nb", size) == "\n a"
+    assert through(client.LineDeadline(100), "\n a\nb", size) == "\n a\nb"
 
 
 @every_size
 def test_line_ends_are_not_doubled(size):
-    assert through(endings.CarriageReturns(), "a\n\nb\r\n", size) == "a\r\n\r\nb\r\n"
+    assert through(client.CarriageReturns(), "a\n\nb\r\n", size) == "a\r\n\r\nb\r\n"

@@ -184,7 +184,7 @@ def test_when_the_user_types_the_suggestion_its_rest_comes_from_the_cache(monkey
         {"suffix": "", "temperature": 0, "no_repeat_ngram_size": 2},
     )
     with LLM.from_pretrained(GPT2, precision="int8") as llm:
-        first = [event.text for event in llm.stream(prompt, max_tokens=24, **options)]
+        first = [token.text for event in llm.stream(prompt, max_tokens=24, **options) for token in event.tokens]
         step, steps = llm.backend.step, []
         monkeypatch.setattr(llm.backend, "step", lambda spans: steps.append(spans) or step(spans))
         typed = first[0] + first[1][:2]

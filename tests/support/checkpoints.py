@@ -40,6 +40,7 @@ NATIVE = {
         LLAMA | {"rope_parameters": LINEAR_ROPE},
         lambda: v.byte_level(unflagged=v.DEEPSEEK),
     ),
+    "mistral": ("Mistral", "mistral", LLAMA | {"sliding_window": 21}, v.sentencepiece),
     "codellama": ("CodeLlama", "llama", LLAMA, lambda: v.sentencepiece(v.CODE_LLAMA)),
 }
 SMALL = {"hidden_size": 24, "num_hidden_layers": 2}
@@ -76,9 +77,25 @@ T5 = {
     "decoder_start_token_id": 0,
     "n_positions": 150,
 }
-RECIPES = DECODERS | {
-    "t5": ("CodeT5p", "t5", T5, lambda: v.byte_level(["<s>", "</s>", "<extra_id_0>", "<extra_id_1>"]))
+EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 16}
+LATENT = {"kv_lora_rank": 8, "q_lora_rank": None, "qk_nope_head_dim": 8, "qk_rope_head_dim": 4, "v_head_dim": 8}
+# They carry a format for filling in the middle, and run as any other architecture does.
+CARRIERS = {
+    "qwen3-moe": ("Auto", "qwen3_moe", LLAMA | EXPERTS | {"num_experts": 3, "head_dim": 10}, v.byte_level),
+    "gemma": ("Auto", "gemma", LLAMA | {"head_dim": 10}, v.byte_level),
+    "stablelm": ("Auto", "stablelm", LLAMA | {"hidden_size": 48}, v.byte_level),
+    "deepseek-v2": (
+        "Auto",
+        "deepseek_v2",
+        LLAMA | EXPERTS | LATENT | {"n_routed_experts": 3, "num_key_value_heads": 6},
+        v.byte_level,
+    ),
 }
+RECIPES = (
+    DECODERS
+    | CARRIERS
+    | {"t5": ("CodeT5p", "t5", T5, lambda: v.byte_level(["<s>", "</s>", "<extra_id_0>", "<extra_id_1>"]))}
+)
 
 
 def build(name, folder, tokenizer=None, **changes):

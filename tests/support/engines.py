@@ -104,7 +104,6 @@ class Driver:
         self._preparer = Preparer(
             Layout(tokenizer, END),
             frozenset([END]),
-            families=(),
             settings=Settings(),
             context_length=length,
             editor_context=length,

@@ -11,12 +11,12 @@ from llms.serving.host import Host
 
 
 class Client(TestClient):
-    def ok(self, path, **body):
+    def ok(self, path, /, **body):
         response = self.post(path, content=json.dumps(body))
         assert response.status_code == 200, response.text
         return strict_json(response.text)
 
-    def refused(self, path, status=400, **body):
+    def refused(self, path, /, status=400, **body):
         response = self.post(path, content=json.dumps(body))
         assert response.status_code == status, response.text
         error = response.json()["error"]

@@ -7,7 +7,7 @@ import attrs
 from starlette.responses import Response
 
 from configs.errors import InvalidValueError
-from configs.request import Request
+from configs.request import MAX_PATH_LENGTH, Request
 from configs.strict import field
 from llms.api.call import Endpoint, HTTPCall
 from llms.api.routes import openai
@@ -25,6 +25,7 @@ class CompletionBody(openai.OpenAIBody):
         "", "Text or token ids, or a list of either."
     )
     suffix: str | None = field(None, "The text after the cursor.")
+    path: str = field("", "The current file's path, relative to the repository.", high=MAX_PATH_LENGTH)
 
     @property
     def prompts(self) -> Sequence[str | tuple[int, ...]]:
@@ -37,12 +38,14 @@ class CompletionBody(openai.OpenAIBody):
 
 async def complete(call: HTTPCall[CompletionBody]) -> Response:
     """Continues a prompt, or fills in the middle before a `suffix`."""
+    return await answer(call, lambda: requests(call))
 
-    def requests() -> list[Request]:
-        options = call.options(DEFAULTS)
-        return [Request(prompt, options, call.body.suffix) for prompt in call.body.prompts]
 
-    return await answer(call, requests)
+def requests(call: HTTPCall[Any]) -> list[Request]:
+    body, options, family = call.body, call.options(DEFAULTS), call.llm.config.defaults
+    # OpenAI's default of 1 is far too hot for a suggestion.
+    low = call.options(DEFAULTS | {"temperature": family.get("temperature", options.temperature)}).temperature
+    return [Request(prompt, options, body.suffix, path=body.path, editor_temperature=low) for prompt in body.prompts]
 
 
 async def answer(call: HTTPCall[Any], requests: Callable[[], Sequence[Request]]) -> Response:

@@ -34,12 +34,11 @@ async def complete(call: HTTPCall[CopilotBody]) -> Response:
 
 
 def _requests(call: HTTPCall[CopilotBody]) -> list[Request]:
-    body, options = call.body, call.options(completions.DEFAULTS)
     return [
-        Request(prompt, options, _rebuilt_suffix(body, prompt), editor=_editor(body, prompt))
-        if isinstance(prompt, str)
-        else Request(prompt, options, body.suffix)
-        for prompt in body.prompts
+        attrs.evolve(each, suffix=_rebuilt_suffix(call.body, each.prompt), editor=_editor(call.body, each.prompt))
+        if isinstance(each.prompt, str)
+        else each
+        for each in completions.requests(call)
     ]
 
 
@@ -65,7 +64,7 @@ def _editor(body: CopilotBody, prompt: str) -> Editor:
 
 def _block(extra: Extra, prompt: str) -> Block | None:
     if extra.force_indent is not None:
-        return Block(extra.force_indent, ends_at_same_indent=True) if extra.force_indent >= 0 else None
+        return Block(extra.force_indent, ends_at_same_indent=True) if extra.force_indent >= 0 else Block(0)
     if not extra.trim_by_indentation:
         return None
     last_line = prompt.rstrip().rpartition("\n")[2]

@@ -8,7 +8,7 @@ import attrs
 from starlette.responses import Response
 
 from configs.errors import InvalidValueError
-from configs.request import Block, Editor, File, Request
+from configs.request import MAX_PATH_LENGTH, Block, Editor, File, Request
 from configs.strict import field
 from llms.api.call import Endpoint, HTTPCall
 from llms.api.replies import streamed_reply, whole_reply
@@ -30,6 +30,7 @@ class InfillBody:
     input_prefix: str = field("", "The lines before the cursor's.")
     prompt: str = field("", "The cursor's line so far.")
     input_suffix: str = field("", "The text after the cursor.")
+    path: str = field("", "The current file's path, relative to the repository.", high=MAX_PATH_LENGTH)
     input_extra: tuple[Chunk, ...] = field((), "Other files, oldest first.", high=1024)
     n_indent: int = field(0, "End at the first later line that is indented less than this.", 0)
     t_max_predict_ms: float = field(0.0, "Once writing has taken this long, end at the next line break.", -1)
@@ -53,6 +54,7 @@ def _requests(call: HTTPCall[InfillBody]) -> list[Request]:
     if first.logprobs is not None:
         raise InvalidValueError("/infill has no logprobs; /v1/completions has, and takes a suffix.", "logprobs")
     editor = Editor(
+        path=body.path,
         files=tuple(File(chunk.filename, chunk.text) for chunk in body.input_extra),
         block=Block(body.n_indent) if body.n_indent else None,
         line_time_limit=body.t_max_predict_ms / 1000 if body.t_max_predict_ms > 0 else None,

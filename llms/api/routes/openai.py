@@ -107,6 +107,7 @@ def _model(call: HTTPCall[None]) -> Json:
         "owned_by": "tabstop",
         "max_model_len": llm.backend.context_length,
         "fill_in_the_middle": llm.model_facts.fills_in_the_middle,
+        "fim_format": llm.model_facts.fim_format and llm.model_facts.fim_format.name,
     }
 
 

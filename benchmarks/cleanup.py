@@ -1,0 +1,168 @@
+"""Forces replies into holes in real code, and counts how often clean-up ends them in the right place."""
+
+import collections
+import itertools
+import os
+import random
+import re
+import statistics
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import attrs
+import click
+
+from benchmarks.holes import GRAMMARS, Hole, cut_holes
+from configs.generation import GenerationOptions
+from configs.request import Editor, Request
+from llms.editor.cursor import Cursor
+from llms.editor.endings import editor_filters
+from llms.editor.lexing import lex
+from llms.engine.reply import Echo, Reply
+from llms.engine.task import Task, Token
+from llms.text.tokenizer import Tokenizer
+from tests.support.models import standin
+
+if TYPE_CHECKING:
+    from llms.base import LLM
+
+CHECKS = ("Own text", "Runs on", "Other spacing", "Later lines changed", "Bracket closed")
+_FOLLOWING_LINES = 6
+
+
+@attrs.frozen
+class Trial:
+    check: str
+    hole: Hole
+    suffix: str
+    reply: str
+
+    def is_right(self, suggestion: str) -> bool:
+        if self.check == "Bracket closed":
+            added = suggestion.removeprefix(self.hole.text) + ")"
+            truth = self.reply.removeprefix(self.hole.text)
+            # It must close just what the true line closes. No early end can leave a later bracket open.
+            return suggestion.startswith(self.hole.text) and _depths(added)[-1] == min(_depths(truth))
+        return suggestion == self.hole.text
+
+
+def _depths(code: str) -> list[int]:
+    """After each round bracket."""
+    code = re.sub(r"""'(?:\\.|[^'\\\n])'|"(?:\\.|[^"\\\n])*"|'(?:\\.|[^'\\\n])*'|(?://|/\*|\s# ).*""", "", code)
+    return list(itertools.accumulate((1 if each == "(" else -1 for each in code if each in "()"), initial=0))
+
+
+def trials(hole: Hole, chance: random.Random) -> Iterator[Trial]:
+    yield Trial("Own text", hole, hole.suffix, hole.text)
+    lines = re.findall(r"\s*\S.*", hole.suffix[:4000])[:_FOLLOWING_LINES]
+    if lines:
+        changed = [lines[0], *(re.sub(r"\S.*", f"other_{n}(value)", line) for n, line in enumerate(lines[1:]))]
+        yield Trial("Runs on", hole, hole.suffix, hole.text + "".join(lines))
+        yield Trial("Other spacing", hole, hole.suffix, hole.text + _respaced("".join(lines), chance))
+        yield Trial("Later lines changed", hole, hole.suffix, hole.text + "".join(changed))
+    if hole.kind == "arguments":
+        rest, line_break, below = hole.suffix.partition("\n")
+        yield Trial("Bracket closed", hole, f"){line_break}{below}", hole.text + rest)
+
+
+def _respaced(text: str, chance: random.Random) -> str:
+    pattern, replacement = chance.choice(
+        [
+            (r"(?<=\n)([ \t]+)", r"\1\1"),
+            (r"(?<=\n)([ \t]*)(?=\S)", r"\1  "),
+            (r"(?<=\n)(?:\t|  )", ""),
+            (r"(?<=\S) +(?=\W)|(?<=[,=]) +", ""),
+            (r"([,(=])", r"\1 "),
+            (r"\n\s*\n", "\n"),
+            (r"\n", "\n\n"),
+        ]
+    )
+    return re.sub(pattern, replacement, text)
+
+
+def _as_sent(trial: Trial, with_path: bool, is_whole: bool) -> Request:
+    """llama.vim sends 256 lines above the cursor, and 64 below."""
+    prefix, suffix = trial.hole.prefix, trial.suffix
+    if not is_whole:
+        prefix, suffix = "\n".join(prefix.split("\n")[-257:]), "\n".join(suffix.split("\n")[:65]) + "\n"
+    editor = Editor(path=trial.hole.path.name if with_path else "")
+    return Request(prefix, GenerationOptions(max_tokens=-1, token_healing=False), suffix, editor=editor)
+
+
+def _suggestion(task: Task, tokenizer: Tokenizer, text: str) -> str:
+    """The engine's own way from tokens to text, without a model to choose the tokens."""
+    reply = Reply(task, tokenizer, Echo(task, tokenizer))
+    for token in (*tokenizer.encode(text), min(task.stop_ids)):
+        if not reply.finish_reason:
+            reply.add(Token(token, tokenizer.token_bytes(token)))
+    event = reply.take_event(0)
+    return event.text if event else ""
+
+
+def _keystroke_seconds(hole: Hole, tokenizer: Tokenizer) -> float:
+    """All of clean-up for 16 tokens that run past the hole, in a place that has not been seen before."""
+    pieces = [tokenizer.decode([token]) for token in tokenizer.encode(hole.text[:200] + hole.suffix[:200])[:16]]
+    lex.cache_clear()
+    began = time.perf_counter()
+    for text_filter in editor_filters(Editor(), Cursor.between(hole.prefix, hole.suffix)):
+        pieces = [text_filter.feed(piece) for piece in pieces if piece and not text_filter.ended]
+        pieces += [] if text_filter.ended else [text_filter.flush()]
+    return time.perf_counter() - began
+
+
+@click.command()
+@click.argument("folders", nargs=-1, required=True, type=click.Path(exists=True, file_okay=False, path_type=Path))
+@click.option("--holes", "count", default=200, show_default=True, help="Of each kind, in each language.")
+@click.option("--seed", default=0, show_default=True)
+@click.option("--misses", is_flag=True, help="Show each suggestion that was wrong.")
+def main(folders: tuple[Path, ...], count: int, seed: int, misses: bool) -> None:
+    """Uses the Python, JavaScript, C, Go, Rust and Java files in FOLDERS."""
+    files = sorted(
+        path for folder in folders for path in folder.rglob("*") if path.suffix in GRAMMARS and path.is_file()
+    )
+    print(
+        "| Language | Holes | " + " | ".join(CHECKS) + " | Time: median, and 99th percentile |\n" + "| --- " * 8 + "|"
+    )
+    with tempfile.TemporaryDirectory() as home:
+        os.environ["BENTOML_HOME"] = home
+        from llms.base import LLM  # BentoML reads its home once, on import
+
+        with LLM.from_pretrained(standin("qwen-coder"), precision="int8", editor_context=128) as llm:
+            for ending, language in GRAMMARS.items():
+                if paths := [path for path in files if path.suffix == ending]:
+                    print(_row(llm, language, cut_holes(paths, count, seed), misses), flush=True)
+
+
+def _row(llm: "LLM", language: str, holes: list[Hole], shows_misses: bool) -> str:
+    """Each share is the worst of four: with and without a path, and with the whole file and a part of it."""
+    results = collections.defaultdict[tuple[str, bool, bool], list[bool]](list)
+    chance = random.Random(0)
+    for hole in holes:
+        tasks: dict[tuple[str, bool, bool], Task] = {}
+        for trial in trials(hole, chance):
+            wrong = set()
+            for with_path, is_whole in itertools.product((True, False), repeat=2):
+                key = (trial.suffix, with_path, is_whole)
+                tasks[key] = tasks.get(key) or llm.submit(_as_sent(trial, with_path, is_whole)).task
+                suggestion = _suggestion(tasks[key], llm.tokenizer, trial.reply)
+                results[trial.check, with_path, is_whole].append(is_right := trial.is_right(suggestion))
+                wrong |= set() if is_right else {suggestion}
+            for suggestion in wrong if shows_misses else ():
+                around = f"{hole.prefix[-80:]!r} █ {trial.suffix[:80]!r}"
+                print(f"{trial.check}, {hole.path}: {around}\n  wrote {trial.reply!r}\n  got   {suggestion!r}")
+    shares = (min(statistics.fmean(each) for key, each in results.items() if key[0] == check) for check in CHECKS)
+    times = statistics.quantiles((1000 * _keystroke_seconds(hole, llm.tokenizer) for hole in holes), n=100)
+    cells = (
+        language,
+        str(len(holes)),
+        *(f"{share:.1%}" for share in shares),
+        f"{times[49]:.1f} and {times[98]:.1f} ms",
+    )
+    return f"| {' | '.join(cells)} |"
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,29 @@
+"""Ends a reply at the code fence with which a chat model closes its answer."""
+
+from llms.editor.cursor import Cursor
+from llms.editor.endings.lines import LineCutter
+from llms.editor.lexing import lex
+
+_FENCE = "```"
+
+
+class Fence(LineCutter):
+    def __init__(self, cursor: Cursor) -> None:
+        super().__init__()
+        self._cursor = cursor
+
+    def judge(self, line: str, is_last: bool) -> int | None:
+        at = line.find(_FENCE)
+        return self.end_of_text(self.line_start + at) if at >= 0 and self._is_code(self.line_start + at) else None
+
+    def safe_length(self, begun: str) -> int:
+        at = begun.find(_FENCE)
+        return self.end_of_text(self.line_start + (at if at >= 0 else len(begun.rstrip("`"))))
+
+    def _is_code(self, at: int) -> bool:
+        """In a string or a comment, a fence is part of the documentation."""
+        unfinished, code = self._cursor.unfinished, ""
+        for text in f"{self._cursor.before}{self.reply[:at]}x".split("\n"):
+            line = lex(self._cursor.language, text, unfinished)
+            unfinished, code = line.unfinished, line.code
+        return code.endswith("x")
