@@ -14,7 +14,9 @@ FALLBACK_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 @attrs.frozen(kw_only=True)
 class Settings:
-    model: str | None = field(None, "A hub id, a folder, a GGUF file, a store tag or a family's alias.", path=True)
+    model: str | None = field(
+        None, "A hub id, `OWNER/REPO:QUANT`, a folder, a GGUF file, a store tag or an alias.", path=True
+    )
     revision: str | None = field(None, "The hub's branch, tag or commit.")
     tokenizer: str | None = field(None, "A hub id or a folder to take the tokenizer from.", path=True)
     family: str | None = field(None, "A family's name, or `module:Class`. By default the checkpoint decides.")

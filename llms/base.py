@@ -27,9 +27,11 @@ from llms.overrides import OwnGenerate, submit_from_python
 from llms.prompts import chat, formats
 from llms.prompts.layout import EncoderLayout, Layout
 from llms.prompts.preparer import Preparer
-from llms.store import bento, families
+from llms.store import bento, families, room
 from llms.store.checkpoint import Checkpoint, Description
-from llms.store.importing import Origin, is_local_model, names_of
+from llms.store.importing import Origin, names_of
+from llms.store.locations import is_local_model
+from llms.store.sources import Sizes, short_name
 from llms.text.filters import TextFilter
 from llms.text.tokenizer import Tokenizer
 
@@ -134,7 +136,17 @@ class LLM:
 
         With `refresh=True` the hub is asked for its newest commit.
         """
-        return Origin(self.model_id, **self.import_kwargs | overrides).store(self.config.name)
+        return Origin(self.model_id, **self.import_kwargs | overrides).store(self.config.name, self._check_import)
+
+    def _check_import(self, description: Description, sizes: Sizes) -> None:
+        config = description.config
+        if config["model_type"] not in self.config.model_types or config.get("quantization_config"):
+            from llms.backends.pytorch import loading
+
+            loading.require_architecture(config)
+            if self._is_loading:  # an import alone may be for an image that has other packages and settings
+                loading.require_packages(config, self.settings.trust_remote_code)
+        room.warn_of_memory(sizes, config, self.settings)
 
     # Loading
 
@@ -188,7 +200,9 @@ class LLM:
         checkpoint = Checkpoint(Path(stored.path))
         self._require_readable(checkpoint)
         known = formats.known_formats([self.config, *(family.config for family in families.all_families())])
-        evidence = formats.Evidence(checkpoint.has_token, checkpoint.config["model_type"], names_of(stored, checkpoint))
+        evidence = formats.Evidence(
+            checkpoint.has_marker, checkpoint.config["model_type"], names_of(stored, checkpoint)
+        )
         try:
             self.config = formats.with_format(self.configure(checkpoint), evidence, known, self.settings.fim_format)
             tokenizer = self._tokenizer_so_far = self.create_tokenizer(checkpoint)
@@ -236,8 +250,7 @@ class LLM:
     def name(self) -> str:
         """The hub id, or for a folder its last part: a client need not learn the server's paths."""
         stored = self._loaded.stored
-        source = stored.info.labels.get("source", stored.tag.name)
-        return Path(source).name if Path(source).is_absolute() else source
+        return short_name(stored.info.labels.get("source", stored.tag.name))
 
     @property
     def fingerprint(self) -> str:

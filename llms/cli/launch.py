@@ -13,6 +13,7 @@ import llms
 from configs import strict
 from configs.settings import Settings
 from llms.store.home import require_home
+from llms.store.locations import is_local_model
 
 PROJECT = Path(llms.__file__).parent.parent
 
@@ -50,5 +51,6 @@ def _as_text(value: Any) -> str:
 
 def _absolute(name: str) -> str:
     """The server runs in another folder. A hub id or an alias stays as it is."""
-    is_path = name.startswith((".", "~")) or os.path.isfile(name) or any(Path(name).glob("*.json"))
+    is_file_or_tokenizer = os.path.isfile(name) or any(Path(name).glob("*.json"))
+    is_path = name.startswith((".", "~")) or is_file_or_tokenizer or is_local_model(name)
     return os.path.abspath(os.path.expanduser(name)) if is_path else name

@@ -42,7 +42,7 @@ def get(tag: str | bentoml.Tag) -> bentoml.Model | None:
 
 def stored_models() -> list[bentoml.Model]:
     """tabstop's own, newest first. BentoML's listing would fail on the first broken model of anybody's."""
-    found = (get(f"{path.parent.parent.name}:{path.parent.name}") for path in _root().glob("*/*/model.yaml"))
+    found = (get(f"{path.parent.parent.name}:{path.parent.name}") for path in root().glob("*/*/model.yaml"))
     ours = [model for model in found if model and "tabstop_format" in model.info.labels]
     return sorted(ours, key=lambda model: model.creation_time, reverse=True)
 
@@ -77,11 +77,11 @@ def save(tag: bentoml.Tag, labels: Mapping[str, str], write: Callable[[Path], No
                     _describe(folder, tag, labels)
                     _publish(folder, tag)
     except OSError as error:
-        raise ModelError(f"The model could not be stored in {_root()}: {error.strerror or error}.") from None
+        raise ModelError(f"The model could not be stored in {root()}: {error.strerror or error}.") from None
     return bentoml.models.get(str(tag))
 
 
-def _root() -> Path:
+def root() -> Path:
     require_home()
     return Path(BentoMLContainer.model_store.get()._path)
 
@@ -94,8 +94,8 @@ def whole(tag: bentoml.Tag) -> bentoml.Model | None:
 @contextlib.contextmanager
 def _staging() -> Iterator[Path]:
     # Inside the store, so that a rename can publish it. BentoML takes a folder of plain files for no model at all.
-    folder = _root() / "tabstop-import"
-    with filelock.FileLock(_root() / "tabstop-import.lock"):
+    folder = root() / "tabstop-import"
+    with filelock.FileLock(root() / "tabstop-import.lock"):
         shutil.rmtree(folder, ignore_errors=True)  # left by an import that was killed
         folder.mkdir()
         try:
@@ -123,11 +123,11 @@ def _publish(folder: Path, tag: bentoml.Tag) -> None:
     for path in folder.iterdir():
         with path.open("rb") as file:
             os.fsync(file.fileno())
-    target = _root() / tag.path()
+    target = root() / tag.path()
     shutil.rmtree(target, ignore_errors=True)  # a damaged copy, which goes only now that its successor is ready
     target.parent.mkdir(exist_ok=True)
     # BentoML finds the newest version by itself when this note is absent.
-    (latest := _root() / tag.latest_path()).unlink(missing_ok=True)
+    (latest := root() / tag.latest_path()).unlink(missing_ok=True)
     folder.rename(target)
     with contextlib.suppress(OSError):
         (note := latest.with_suffix(".new")).write_text(str(tag.version))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import json
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -11,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 import safetensors
 
 from configs.errors import ModelError
+from configs.strict import decode_text
 from llms.backends.decoder import Linear, Norm
 from llms.text.tokenizer import added_tokens
 
@@ -19,6 +21,9 @@ if TYPE_CHECKING:
 
 # A key that tabstop adds to config.json: the names of what a converted model was made from.
 NAMES = "tabstop_names"
+_WRAPPER = re.compile(
+    r"^(?:(?:module|_orig_mod)\.)+|\b_(?:orig_mod|(?:fsdp_wrapped|checkpoint_wrapped|forward)_module)\."
+)
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -29,6 +34,19 @@ def read_json(path: Path) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise ModelError(f"The model is damaged: {path.name} does not hold a JSON object.")
     return content
+
+
+def copy_small_file(source: Path, target: Path) -> None:
+    """Text loses its byte-order mark, which transformers and tokenizers refuse."""
+    data = source.read_bytes()
+    if target.suffix in (".json", ".txt", ".jinja"):
+        data = decode_text(data, f"The model's {target.name}").encode()
+    target.write_bytes(data)
+
+
+def unwrapped(name: str) -> str:
+    """A tensor's name without what torch.compile, DDP, FSDP or Lightning added in training."""
+    return _WRAPPER.sub("", name)
 
 
 def open_safetensors(path: Path, framework: str = "pt") -> Any:
@@ -84,7 +102,10 @@ class Description:
         }
 
     def has_token(self, spelling: str) -> bool:
-        """A marker past the model's rows does not count."""
+        return any(token["content"] == spelling for token in added_tokens(self.tokenizer_spec, [spelling]))
+
+    def has_marker(self, spelling: str) -> bool:
+        """A token past the model's rows does not count."""
         rows = self.decoder_config.get("vocab_size")
         found = (token["id"] for token in added_tokens(self.tokenizer_spec, [spelling]) if token["content"] == spelling)
         return any(not isinstance(rows, int) or token < rows for token in found)
@@ -98,9 +119,10 @@ class Checkpoint(Description):
         self.path = path
 
     @functools.cached_property
-    def _files(self) -> dict[str, Any]:
+    def _files(self) -> dict[str, tuple[Any, str]]:
+        """Each tensor's file, and its name there."""
         opened = map(open_safetensors, sorted(self.path.glob("*.safetensors")))
-        return {name: file for file in opened for name in file.keys()}  # noqa: SIM118
+        return {unwrapped(name): (file, name) for file in opened for name in file.keys()}  # noqa: SIM118
 
     @property
     def names(self) -> list[str]:
@@ -109,7 +131,10 @@ class Checkpoint(Description):
     def find(self, name: str) -> torch.Tensor | None:
         """A checkpoint of the bare model lacks the first part of each name, such as `transformer.`."""
         found = next((each for each in (name, name.partition(".")[2]) if each in self._files), None)
-        return self._files[found].get_tensor(found) if found else None
+        if found is None:
+            return None
+        file, stored_name = self._files[found]
+        return file.get_tensor(stored_name)  # type: ignore[no-any-return]
 
     def tensor(self, name: str) -> torch.Tensor:
         if (tensor := self.find(name)) is None:

@@ -2,31 +2,31 @@
 
 import functools
 import hashlib
-import shutil
+from collections.abc import Callable
 from pathlib import Path
 
 import bentoml
 
-from configs.errors import ModelError
-from llms.store import bento, families
-from llms.store.checkpoint import NAMES, Checkpoint, Description, read_json
-from llms.store.gguf_file import GGUFFile, is_gguf
+from configs.errors import DownloadError, ModelError
+from llms.store import bento, families, room
+from llms.store.checkpoint import NAMES, Checkpoint, Description, copy_small_file, read_json
+from llms.store.gguf import choice
+from llms.store.gguf.model import GGUFModel
+from llms.store.hub import Hub
+from llms.store.locations import Location, alias_like, is_local_model, locate
 from llms.store.lora import MergedAdapter, base_name, is_adapter
-from llms.store.sources import Hub, Source, open_source
+from llms.store.sources import Folder, Sizes, Source, short_name
 from llms.store.tokenizer_files import TOKENIZER_FILES, copy_tokenizer
-from llms.store.weights import copy_weights
+from llms.store.weights import copy_weights, has_weights, weight_sizes
 
-
-def is_local_model(name: str) -> bool:
-    """A model on disk wins over an alias or a stored model of the same name. Any other folder does not."""
-    return is_gguf(Path(name)) or any(Path(name, file).exists() for file in ("config.json", "adapter_config.json"))
+Check = Callable[[Description, Sizes], None]
 
 
 def names_of(stored: bentoml.Model, description: Description) -> list[str]:
     """What a model is called, and then what it was made from. Of a path, only the last part is about the model."""
     config = description.config
     names = (stored.info.labels.get("source", stored.tag.name), *config.get(NAMES, ()), config.get("_name_or_path"))
-    return [Path(name).name for name in names if isinstance(name, str)]
+    return [Path(short_name(name)).name for name in names if isinstance(name, str)]
 
 
 class Origin:
@@ -49,15 +49,18 @@ class Origin:
         self._require_config()
         return Description(lambda name: (self._tokenizer if name in TOKENIZER_FILES else self._source).find(name))
 
-    def store(self, family: str) -> bentoml.Model:
+    def store(self, family: str, check: Check = lambda *_: None) -> bentoml.Model:
+        """`check` may refuse the model before its weights are fetched."""
         if self._stored:
             return self._stored
-        self._require_config()
         source = self._source
+        if not bento.whole(self._tag):
+            check(self.describe(), sizes := weight_sizes(source))
+            room.require_disk(sizes, bento.root())
         labels = {
             "family": family,
             "source": source.name,
-            "revision": self._files.version,
+            "revision": (self._location.source if self._is_on_hub else self._files).version,
             "ref": self._revision or "main",
         }
         return bento.check(bento.save(self._tag, labels | self._choices, self._write))
@@ -77,16 +80,28 @@ class Origin:
 
     @functools.cached_property
     def _files(self) -> Source:
-        path = Path(self._name).expanduser()
-        return (
-            GGUFFile(path, needs_tokenizer=not self._tokenizer_name)
-            if is_gguf(path)
-            else open_source(self._name, self._revision)
-        )
+        source, file, quantisation = self._location.source, self._location.gguf_file, self._location.quantisation
+        try:
+            if not (file or quantisation or (source.gguf_files and not has_weights(source))):
+                return source
+        except DownloadError as error:
+            alias = alias_like(self._name)
+            raise DownloadError(f"Did you mean {alias}? {error}") if alias else error from None
+        file = file or choice.choose(source, quantisation)
+        name = str(source.path / file) if isinstance(source, Folder) else self._name
+        return GGUFModel(source, file, name, needs_tokenizer=not self._tokenizer_name)
+
+    @functools.cached_property
+    def _location(self) -> Location:
+        return locate(self._name, self._revision)
+
+    @property
+    def _is_on_hub(self) -> bool:
+        return isinstance(self._location.source, Hub)
 
     @functools.cached_property
     def _source(self) -> Source:
-        if isinstance(self._files, GGUFFile) or not is_adapter(self._files):
+        if not is_adapter(self._files):
             if self._base_name:
                 raise ModelError(f"--base-model is for a LoRA, and {self._files.name} is not one.")
             return self._files
@@ -97,19 +112,17 @@ class Origin:
             raise ModelError(
                 f"{str(error).rstrip('.')}; that is the LoRA's base, which --base-model replaces."
             ) from None
-        return MergedAdapter(self._files, Checkpoint(Path(stored.path)), str(stored.tag))
+        return MergedAdapter(self._files, Checkpoint(Path(stored.path)), stored)
 
     @functools.cached_property
     def _tokenizer(self) -> Source:
-        return open_source(self._tokenizer_name) if self._tokenizer_name else self._source
+        return locate(self._tokenizer_name).source if self._tokenizer_name else self._source
 
     @functools.cached_property
     def _stored(self) -> bentoml.Model | None:
         if not is_local_model(self._name) and (tagged := bento.get(self._name)):
             return bento.check(tagged)
-        if ":" in self._name and not Path(self._name).exists():
-            raise ModelError(f"The store has no model {self._name}; `tabstop models` lists what it has.")
-        if isinstance(self._files, Hub) and not self._refresh:
+        if self._is_on_hub and not self._refresh:
             found = next((model for model in bento.stored_models() if self._is_import(model)), None)
         else:
             found = bento.whole(self._tag)
@@ -134,6 +147,6 @@ class Origin:
         code = [name for name in self._source.files if name.endswith(".py") and "auto_map" in config]
         for name in ("config.json", "generation_config.json", "quantize_config.json", *code):
             if path := self._source.find(name):
-                shutil.copyfile(path, folder / name)
+                copy_small_file(path, folder / name)
         copy_tokenizer(self._tokenizer, folder)
         copy_weights(self._source, folder)

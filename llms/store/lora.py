@@ -14,12 +14,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from configs.errors import ModelError
-from llms.store.checkpoint import Checkpoint, read_json
-from llms.store.sources import Converted, Source
-from llms.store.tokenizer_files import TOKENIZER_FILES
+from llms.store.checkpoint import NAMES, Checkpoint, read_json
+from llms.store.sources import Converted, Sizes, Source
+from llms.store.tokenizer_files import TOKENIZER_FILES, VOCABULARIES
 from llms.store.weights import read_tensors
 
 if TYPE_CHECKING:
+    import bentoml
     import torch
 
 _CONFIG = "adapter_config.json"
@@ -46,9 +47,9 @@ def base_name(adapter: Source) -> str:
 
 
 class MergedAdapter(Converted):
-    def __init__(self, adapter: Source, base: Checkpoint, base_tag: str) -> None:
+    def __init__(self, adapter: Source, base: Checkpoint, stored_base: bentoml.Model) -> None:
         self.name = adapter.name
-        self._adapter, self._base, self._base_tag = adapter, base, base_tag
+        self._adapter, self._base, self._stored_base = adapter, base, stored_base
         self._config = config = read_json(adapter.fetch(_CONFIG))
         if config.get("peft_type") != "LORA":
             raise ModelError(f"{self.name} is a {config.get('peft_type')} adapter, and tabstop merges only LoRA.")
@@ -64,10 +65,14 @@ class MergedAdapter(Converted):
 
     @property
     def version(self) -> str:
-        return hashlib.sha256(f"{self._adapter.version} {self._base_tag}".encode()).hexdigest()
+        return hashlib.sha256(f"{self._adapter.version} {self._stored_base.tag}".encode()).hexdigest()
+
+    def weight_sizes(self) -> Sizes:
+        """At least those of the base. Merged tensors are wider."""
+        return Sizes(to_store=sum(path.stat().st_size for path in self._base.path.glob("*.safetensors")))
 
     def write_files(self, folder: Path) -> None:
-        has_tokenizer = "tokenizer.json" in self._adapter.files
+        has_tokenizer = bool(set(VOCABULARIES) & set(self._adapter.files))
         for path in self._base.path.iterdir():
             if path.suffix not in (".safetensors", ".yaml") and not (has_tokenizer and path.name in TOKENIZER_FILES):
                 shutil.copyfile(path, folder / path.name)
@@ -76,6 +81,7 @@ class MergedAdapter(Converted):
                 shutil.copyfile(own, folder / name)
         # Merged weights are float32, since rounding them to 16 bits would lose much of a small update.
         config = {key: value for key, value in self._base.config.items() if key != "torch_dtype"} | {"dtype": "float32"}
+        config[NAMES] = [self._stored_base.info.labels["source"], *config.get(NAMES, ())]
         for name, tensor in self._replacements.items():
             if name == "lm_head.weight" or name.endswith((".wte.weight", ".embed_tokens.weight", ".embed_in.weight")):
                 config["vocab_size"] = len(tensor)
@@ -92,8 +98,12 @@ class MergedAdapter(Converted):
 
     @functools.cached_property
     def _replacements(self) -> dict[str, torch.Tensor]:
-        """Tensors that were trained whole."""
-        whole = {name: tensor for name, tensor in self._weights.items() if not _PART.fullmatch(name)}
+        """Tensors that were trained whole. After the vocabulary has grown, peft saves their untrained copies too."""
+        whole = {
+            name: tensor
+            for name, tensor in self._weights.items()
+            if not _PART.fullmatch(name) and ".original_module." not in name
+        }
         return {re.sub(r"\.(base_layer|modules_to_save)", "", name): tensor for name, tensor in whole.items()}
 
     @functools.cached_property

@@ -1,17 +1,26 @@
 """Where a model's files come from."""
 
 import abc
-import contextlib
 import functools
 import hashlib
+import re
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from configs.errors import DownloadError, ModelError
+import attrs
 
 _SAMPLE_BYTES = 1 << 16
+_HUB_SNAPSHOT = re.compile(r".*/models--([^/]+)/snapshots/[^/]+")
+
+
+@attrs.frozen
+class Sizes:
+    """Of a model's weights, in bytes."""
+
+    to_download: int = 0
+    to_store: int = 0
 
 
 class Source(abc.ABC):
@@ -36,9 +45,19 @@ class Source(abc.ABC):
     @abc.abstractmethod
     def fetch(self, name: str) -> Path: ...
 
-    def tensors(self) -> Iterator[tuple[str, Any]] | None:
-        """The weights, for a source that computes them and has no files of them to copy."""
-        return None
+    @property
+    def gguf_files(self) -> list[str]:
+        """Those in folders too: a large model has one for each quantisation."""
+        return []
+
+    def read(self, name: str, start: int, count: int) -> bytes:
+        """A part of a file."""
+        with self.fetch(name).open("rb") as file:
+            file.seek(start)
+            return file.read(count)
+
+    def sizes(self, name: str) -> Sizes:
+        return Sizes(to_store=self.fetch(name).stat().st_size)
 
     def find(self, name: str) -> Path | None:
         return self.fetch(name) if name in self.files else None
@@ -51,7 +70,7 @@ class Folder(Source):
 
     @property
     def title(self) -> str:
-        return self.path.name
+        return short_name(self.name).replace("/", "--")
 
     @functools.cached_property
     def version(self) -> str:
@@ -61,16 +80,26 @@ class Folder(Source):
     def files(self) -> list[str]:
         return sorted(path.name for path in self.path.iterdir() if path.is_file() and _may_matter(path))
 
+    @property
+    def gguf_files(self) -> list[str]:
+        found = (*self.path.glob("*.gguf"), *self.path.glob("*/*.gguf"))
+        return sorted(str(path.relative_to(self.path)) for path in found if path.is_file())
+
     def fetch(self, name: str) -> Path:
         return self.path / name
 
 
+def short_name(source: str) -> str:
+    """The hub id, or the last part of a path. A folder of the hub's cache goes by its id, and not by its commit."""
+    if snapshot := _HUB_SNAPSHOT.fullmatch(source):
+        return snapshot[1].replace("--", "/")
+    return Path(source).name if Path(source).is_absolute() else source
+
+
 def _may_matter(path: Path) -> bool:
     """A log or a note beside the model is no reason to import it again."""
-    return path.suffix in {".json", ".safetensors", ".bin", ".model", ".jinja", ".py"} or path.name in {
-        "merges.txt",
-        "vocab.txt",
-    }
+    endings = {".json", ".safetensors", ".bin", ".model", ".jinja", ".py"}
+    return path.suffix in endings or path.name in {"merges.txt", "vocab.txt"}
 
 
 def fingerprint(paths: list[Path]) -> str:
@@ -86,74 +115,17 @@ def fingerprint(paths: list[Path]) -> str:
     return digest.hexdigest()
 
 
-class Hub(Source):
-    """Downloads go through the hub's own cache, which shows progress and resumes."""
-
-    def __init__(self, name: str, revision: str | None) -> None:
-        self.name, self._revision = name, revision
-
-    @property
-    def title(self) -> str:
-        return self.name.replace("/", "--")
-
-    @property
-    def version(self) -> str:
-        return self._listing[0]
-
-    @property
-    def files(self) -> list[str]:
-        return self._listing[1]
-
-    @functools.cached_property
-    def _listing(self) -> tuple[str, list[str]]:
-        import huggingface_hub
-
-        with self._explained():
-            info = huggingface_hub.model_info(self.name, revision=self._revision, timeout=30)
-        return info.sha or "unknown", [file.rfilename for file in info.siblings or () if "/" not in file.rfilename]
-
-    def fetch(self, name: str) -> Path:
-        import huggingface_hub
-
-        commit = self.version
-        with self._explained():
-            return Path(huggingface_hub.hf_hub_download(self.name, name, revision=commit))
-
-    @contextlib.contextmanager
-    def _explained(self) -> Iterator[None]:
-        from huggingface_hub import errors
-
-        try:
-            yield
-        except errors.HFValidationError:
-            raise ModelError(f"{self.name!r} is not a folder, a stored model, an alias or a hub id.") from None
-        except errors.GatedRepoError:
-            raise DownloadError(
-                f"{self.name} is gated: accept its terms at https://huggingface.co/{self.name} and set HF_TOKEN."
-            ) from None
-        except errors.RevisionNotFoundError:
-            raise DownloadError(f"{self.name} has no revision {self._revision!r}.") from None
-        except errors.RepositoryNotFoundError:
-            raise DownloadError(
-                f"The hub has no model {self.name}; check the spelling, or set HF_TOKEN if it is private."
-            ) from None
-        except errors.HfHubHTTPError as error:
-            status = error.response.status_code
-            advice = "check the spelling and HF_TOKEN" if status < 500 and status != 429 else "try again later"
-            asked = f"{self.name} at the revision {self._revision!r}" if self._revision else self.name
-            raise DownloadError(f"The hub refused {asked} with status {status}; {advice}.") from None
-        except Exception as error:  # the hub's client lets its HTTP library's own errors through
-            reason = getattr(error, "strerror", None) or type(error).__name__
-            raise DownloadError(
-                f"{self.name} could not be downloaded ({reason}); check the network and the disk."
-            ) from None
-
-
 class Converted(Source):
-    """A source whose small files are made on demand, in a temporary folder."""
+    """A source that computes its weights. Its small files are made on demand, in a temporary folder."""
 
     @abc.abstractmethod
     def write_files(self, folder: Path) -> None: ...
+
+    @abc.abstractmethod
+    def tensors(self) -> Iterator[tuple[str, Any]]: ...
+
+    @abc.abstractmethod
+    def weight_sizes(self) -> Sizes: ...
 
     @functools.cached_property
     def _folder(self) -> tempfile.TemporaryDirectory[str]:
@@ -167,14 +139,3 @@ class Converted(Source):
 
     def fetch(self, name: str) -> Path:
         return Path(self._folder.name, name)
-
-
-def open_source(name: str, revision: str | None = None) -> Source:
-    path = Path(name).expanduser()
-    if path.is_dir():
-        return Folder(path)
-    if path.is_file():
-        raise ModelError(f"{name} is not a GGUF file; name the folder that holds config.json.")
-    if name.startswith((".", "/", "~")):
-        raise ModelError(f"There is no folder {name}.")
-    return Hub(name, revision)

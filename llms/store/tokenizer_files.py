@@ -1,16 +1,16 @@
 """Brings a source's tokenizer into a folder, always with a `tokenizer.json`."""
 
-import shutil
+import json
 from pathlib import Path
 from typing import Any
 
 import tokenizers
 
 from configs.errors import ModelError
-from llms.store.checkpoint import Checkpoint
+from llms.store.checkpoint import Checkpoint, copy_small_file
 from llms.store.sources import Source
 
-_VOCABULARIES = ("tokenizer.json", "vocab.json", "tokenizer.model", "spiece.model", "vocab.txt")
+VOCABULARIES = ("tokenizer.json", "vocab.json", "tokenizer.model", "spiece.model", "vocab.txt")
 _COMPANIONS = (
     "merges.txt",
     "added_tokens.json",
@@ -18,15 +18,15 @@ _COMPANIONS = (
     "tokenizer_config.json",
     "chat_template.jinja",
 )
-TOKENIZER_FILES = (*_VOCABULARIES, *_COMPANIONS)
+TOKENIZER_FILES = (*VOCABULARIES, *_COMPANIONS)
 
 
 def copy_tokenizer(source: Source, folder: Path) -> None:
-    if not set(_VOCABULARIES) & set(source.files):
+    if not set(VOCABULARIES) & set(source.files):
         raise ModelError(f"{source.name} has no tokenizer; name a hub id or a folder that has it with --tokenizer.")
     for name in TOKENIZER_FILES:
         if path := source.find(name):
-            shutil.copyfile(path, folder / name)
+            copy_small_file(path, folder / name)
     target = folder / "tokenizer.json"
     if not target.exists():
         target.write_text(_convert(folder).to_str(), encoding="utf-8")
@@ -40,7 +40,12 @@ def _convert(folder: Path) -> Any:
     import transformers
 
     try:
-        return transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False).backend_tokenizer
+        converted = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        if (folder / "tokenizer.model").exists() and not (config := folder / "tokenizer_config.json").exists():
+            # SentencePiece models are trained with the start token, and only this file could say so.
+            named = {"bos_token": converted.bos_token, "eos_token": converted.eos_token, "add_bos_token": True}
+            config.write_text(json.dumps(named))
+        return converted.backend_tokenizer
     except Exception as error:  # neither library raises a narrower type
         cause = error
     if (folder / "vocab.json").exists() and (folder / "merges.txt").exists():

@@ -15,8 +15,8 @@ import rich.console
 import rich.progress
 
 from configs.errors import ModelError
-from llms.store.checkpoint import open_safetensors, read_json
-from llms.store.sources import Source
+from llms.store.checkpoint import open_safetensors, read_json, unwrapped
+from llms.store.sources import Converted, Sizes, Source
 
 if TYPE_CHECKING:
     import torch
@@ -33,6 +33,17 @@ def progress() -> rich.progress.Progress:
     columns = (*rich.progress.Progress.get_default_columns()[1:], rich.progress.DownloadColumn())
     label = rich.progress.TextColumn("{task.description}", markup=False)
     return rich.progress.Progress(label, *columns, console=rich.console.Console(stderr=True))
+
+
+def has_weights(source: Source) -> bool:
+    return any(name in _WEIGHT_FILES or name.endswith((".safetensors", "adapter_model.bin")) for name in source.files)
+
+
+def weight_sizes(source: Source) -> Sizes:
+    if isinstance(source, Converted):
+        return source.weight_sizes()
+    files = [source.sizes(name) for name in weight_files(source)]
+    return Sizes(sum(each.to_download for each in files), sum(each.to_store for each in files))
 
 
 def weight_files(source: Source) -> list[str]:
@@ -54,14 +65,15 @@ def weight_files(source: Source) -> list[str]:
 
 
 def copy_weights(source: Source, folder: Path) -> None:
-    if tensors := source.tensors():
-        write_shards(tensors, folder, None)
+    if isinstance(source, Converted):
+        write_shards(source.tensors(), folder, source.weight_sizes().to_store)
         return
     paths = [source.fetch(name) for name in weight_files(source)]
-    if paths[0].suffix != ".safetensors":
+    ready = [path for path in paths if path.suffix == ".safetensors"]
+    weight_map = {name: path.name for path in ready for name in open_safetensors(path, "numpy").keys()}  # noqa: SIM118
+    if not ready or any(name != unwrapped(name) for name in weight_map):
         write_shards(read_tensors(paths), folder, sum(path.stat().st_size for path in paths))
         return
-    weight_map = {name: path.name for path in paths for name in open_safetensors(path, "numpy").keys()}  # noqa: SIM118
     with progress() as bar:
         for path in paths:
             target = folder / (path.name if len(paths) > 1 else "model.safetensors")
@@ -78,10 +90,12 @@ def read_tensors(paths: Iterable[Path]) -> Iterator[tuple[str, torch.Tensor]]:
     for path in paths:
         if path.suffix == ".safetensors":
             file = open_safetensors(path)
-            yield from ((name, file.get_tensor(name)) for name in file.keys())  # noqa: SIM118
+            yield from ((unwrapped(name), file.get_tensor(name)) for name in file.keys())  # noqa: SIM118
         else:
             yield from (
-                (name, tensor) for name, tensor in _read_pickle(path).items() if not _MASK_BUFFER.fullmatch(name)
+                (unwrapped(name), tensor)
+                for name, tensor in _read_pickle(path).items()
+                if not _MASK_BUFFER.fullmatch(name)
             )
 
 
@@ -102,7 +116,7 @@ def _read_pickle(path: Path) -> dict[str, torch.Tensor]:
     return content
 
 
-def write_shards(tensors: Iterable[tuple[str, torch.Tensor]], folder: Path, total_bytes: int | None) -> None:
+def write_shards(tensors: Iterable[tuple[str, torch.Tensor]], folder: Path, total_bytes: int) -> None:
     """Holds one small shard in memory at a time."""
     import safetensors.torch
     import torch

@@ -232,6 +232,8 @@ def _without_implicit_space(component: Any) -> Any:
     match component.get("type"):
         case "Prepend":
             return None
+        case "Replace" if component["pattern"] == {"Regex": r"\A▁"}:  # it doubles a first space
+            return None
         case "Metaspace":
             return {key: value for key, value in component.items() if key != "add_prefix_space"} | {
                 "prepend_scheme": "never"

@@ -153,3 +153,10 @@ def test_complete_prints_one_choice_whatever_the_environment_asks(gpt2):
     arguments = ["complete", "hello my", "--model", GPT2, "--max-tokens", "6", "--seed", "1"]
     result = CliRunner().invoke(main, arguments, env={"TABSTOP_N": "2"})
     assert [result.stdout] == gpt2.generate("hello my", max_tokens=6, seed=1)
+
+
+def test_a_file_that_is_not_unicode_is_named_as_skipped(tmp_path, caplog):
+    (tmp_path / "plain.py").write_text("total = compute(1)\n")
+    (tmp_path / "latin.py").write_text("grün = compute(2)\n", encoding="latin-1")
+    assert [case.name for case in cases.cut_holes(tmp_path, 9, True, None, 0)] == ["plain.py:1"]
+    assert f"Skipped: {tmp_path / 'latin.py'} is not UTF-8 text" in caplog.text

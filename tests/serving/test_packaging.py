@@ -26,8 +26,9 @@ def test_every_package_that_the_source_imports_is_declared():
     modules = {alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names}
     modules |= {node.module for node in nodes if isinstance(node, ast.ImportFrom)}
     outside = {name.partition(".")[0] for name in modules} - sys.stdlib_module_names - {"llms", "configs", "torch_npu"}
+    used_by_transformers = {"protobuf", "sentencepiece"}
     owners = importlib.metadata.packages_distributions()
-    assert {owners[name][0].lower().replace("_", "-") for name in outside} == declared
+    assert {owners[name][0].lower().replace("_", "-") for name in outside} == declared - used_by_transformers
 
 
 def install(folder, requirement):

@@ -56,7 +56,8 @@ def test_a_copilot_request_streams_a_line(server):
 def test_the_welcome_names_everything_and_its_example_works(server):
     example = wait_for_log(
         server,
-        rf"ready at {server.url}, .*\n +model +{GPT2} .*\n +backend +native, float16.*\n +try +curl \S+ -d '(.*)'",
+        rf"ready at {server.url}, .*\n +model +{GPT2} .*\n +infill +none: .*\n"
+        r" +backend +native, float16.*\n +try +curl \S+ -d '(.*)'",
     )
     assert server.post("/v1/completions", json.loads(example[1]))["choices"][0]["text"]
 

@@ -1,3 +1,4 @@
+import argparse
 import errno
 import json
 import os
@@ -8,35 +9,18 @@ import sys
 from pathlib import Path
 
 import bentoml
-import huggingface_hub
 import pytest
 import safetensors.torch
+import sentencepiece
 import torch
 
 from configs.errors import ModelError
 from llms import GPT2, LLM
 from llms.backends import resources
 from llms.store import bento, importing, weights
+from llms.store.checkpoint import Checkpoint
 from tests.support import PROJECT, checkpoints
-from tests.support.hub import FakeHub
-
-
-@pytest.fixture
-def folder(tiny, tmp_path):
-    return Path(shutil.copytree(tiny("gpt2"), tmp_path / tmp_path.name))
-
-
-@pytest.fixture
-def hub(monkeypatch):
-    with FakeHub() as fake:
-        monkeypatch.setattr(huggingface_hub, "model_info", huggingface_hub.HfApi(fake.url).model_info)
-        monkeypatch.setattr(huggingface_hub, "hf_hub_download", fake.download)
-        yield fake
-
-
-def reply(name, **settings):
-    with LLM.from_pretrained(name, **settings) as llm:
-        return llm.score("def area", "(width, height)")
+from tests.support.checkpoints import reply
 
 
 def stored(folder):
@@ -117,43 +101,48 @@ def test_vocabulary_and_merges_are_enough(tiny, folder):
     assert reply(folder) == reply(tiny("gpt2"))
 
 
-def test_the_hub_gives_one_weight_format_and_a_stored_model_needs_no_network(tiny, folder, hub):
-    for name in ("pytorch_model.bin", "optimizer.pt", "flax_model.msgpack"):
-        (folder / name).write_text("unwanted")
-    hub.models["acme/Tiny"] = folder
-    assert reply("acme/Tiny") == reply(tiny("gpt2"))
-    assert {name for name in hub.fetched if not name.endswith(".json")} == {"model.safetensors"}
-
-    hub.commit = "b" * 40
-    assert GPT2("acme/Tiny").import_model().tag == bentoml.Tag("acme--tiny", "a" * 12)
-    assert GPT2("acme/Tiny").import_model(refresh=True).tag.version == "b" * 12
-    hub.models.clear()
-    assert reply("acme/Tiny") == reply("acme/Tiny", revision="a" * 40) == reply(tiny("gpt2"))
+@pytest.mark.parametrize("backend", ["native", "torch"])
+@pytest.mark.parametrize("wrapper", ["_orig_mod.", "module._orig_mod.", "transformer._fsdp_wrapped_module."])
+def test_names_that_a_training_wrapper_left_are_understood(tiny, folder, wrapper, backend):
+    tensors = safetensors.torch.load_file(folder / "model.safetensors")
+    start = "transformer." if wrapper.startswith("transformer.") else ""
+    renamed = {wrapper + name.removeprefix(start): tensor.clone() for name, tensor in tensors.items()}
+    safetensors.torch.save_file(renamed, folder / "model.safetensors")
+    assert reply(folder, backend=backend) == reply(tiny("gpt2"), backend=backend)
+    assert Checkpoint(folder).names == Checkpoint(tiny("gpt2")).names
 
 
-@pytest.mark.parametrize(
-    ("name", "message"),
-    [
-        ("acme/gated", "is gated: accept its terms"),
-        ("acme/misspelt", "no model acme/misspelt; check the spelling"),
-        ("acme/down", "status 502; try again later"),
-        ("./nowhere", "no folder ./nowhere"),
-        ("not a name", "is not a folder, a stored model"),
-        ("absent:v1", "The store has no model"),
-    ],
-)
-def test_a_name_that_leads_nowhere_gets_one_sentence(hub, name, message):
-    hub.failures = {"acme/gated": (403, "GatedRepo"), "acme/down": (502, "")}
-    with pytest.raises(ModelError, match=message):
-        LLM.from_pretrained(name)
+@pytest.mark.parametrize("backend", ["native", "torch"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_files_that_were_saved_on_windows_load(tiny, folder, encoding, backend):
+    for path in folder.glob("*.json"):
+        path.write_text(path.read_text(), encoding=encoding, newline="\r\n")
+    assert reply(folder, backend=backend) == reply(tiny("gpt2"), backend=backend)
 
 
-def test_only_the_unnamed_default_falls_back(folder, hub, monkeypatch, caplog):
-    monkeypatch.setattr("llms.base.FALLBACK_MODEL", str(folder))
-    assert LLM.for_model().model_id == str(folder)
-    assert "Qwen/Qwen2.5-Coder-0.5B" in caplog.text
-    with pytest.raises(ModelError, match="Qwen"):
-        LLM.for_model("qwen-coder")
+def test_a_sentencepiece_model_is_enough(tmp_path):
+    folder = checkpoints.build("llama", tmp_path / "only-sentencepiece", vocab_size=600)
+    (folder / "tokenizer.json").unlink()
+    (folder / "tokenizer_config.json").unlink()
+    sentencepiece.SentencePieceTrainer.train(
+        input=argparse.__file__,
+        model_prefix=folder / "tokenizer",
+        model_type="bpe",
+        vocab_size=600,
+        byte_fallback=True,
+        normalization_rule_name="identity",
+        remove_extra_whitespaces=False,
+        allow_whitespace_only_pieces=True,
+        user_defined_symbols=["<fim_prefix>", "<fim_suffix>", "<fim_middle>"],
+        minloglevel=2,
+    )
+    original = sentencepiece.SentencePieceProcessor(model_file=str(folder / "tokenizer.model"))
+    with LLM.from_pretrained(folder) as llm:
+        for text in (checkpoints.v.SAMPLE, "    return 'grün 😀'\n", " a"):
+            assert list(llm.stream(text).task.prompt) == original.encode(text, add_bos=True)
+            assert llm.tokenizer.join(llm.tokenizer.encode(text, continues=True)) == text.encode()
+        assert llm.model_facts.fills_in_the_middle
+        assert original.eos_id() in llm.model_facts.stop_ids
 
 
 class Payload:
@@ -224,7 +213,7 @@ def test_a_full_disk_leaves_nothing_behind(folder, monkeypatch):
         patch.setattr(importing, "copy_weights", fill)
         LLM.from_pretrained(folder)
     assert not stored(folder)
-    assert not list(bento._root().glob("tabstop-import/*"))
+    assert not list(bento.root().glob("tabstop-import/*"))
 
 
 @pytest.mark.parametrize("step", ["importing.copy_weights", "bento._publish", "bento.Path.rename"])

@@ -6,6 +6,7 @@ import shutil
 import torch
 import transformers
 
+from llms import LLM
 from tests.support import vocabularies as v
 
 IDS = torch.randint(1, 300, (131,), generator=torch.Generator().manual_seed(0)).tolist()
@@ -81,7 +82,12 @@ EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 16}
 LATENT = {"kv_lora_rank": 8, "q_lora_rank": None, "qk_nope_head_dim": 8, "qk_rope_head_dim": 4, "v_head_dim": 8}
 # They carry a format for filling in the middle, and run as any other architecture does.
 CARRIERS = {
-    "qwen3-moe": ("Auto", "qwen3_moe", LLAMA | EXPERTS | {"num_experts": 3, "head_dim": 10}, v.byte_level),
+    "qwen3-moe": (
+        "Auto",
+        "qwen3_moe",
+        LLAMA | EXPERTS | {"num_experts": 3, "norm_topk_prob": True, "head_dim": 10},
+        v.byte_level,
+    ),
     "gemma": ("Auto", "gemma", LLAMA | {"head_dim": 10}, v.byte_level),
     "stablelm": ("Auto", "stablelm", LLAMA | {"hidden_size": 48}, v.byte_level),
     "deepseek-v2": (
@@ -132,6 +138,11 @@ def reference(source):
     """transformers in float32: the oracle."""
     config = transformers.AutoConfig.from_pretrained(source)
     return _auto_class(config).from_pretrained(source, dtype=torch.float32).eval().requires_grad_(False)
+
+
+def reply(name, **settings):
+    with LLM.from_pretrained(name, **settings) as llm:
+        return llm.score("def area", "(width, height)")
 
 
 def edit_config(folder, **changes):

@@ -6,6 +6,7 @@ from pathlib import Path
 import bentoml
 
 from llms import GPT2, Qwen2, StarCoder, TextFilter
+from tests.support.forcing import force_next
 
 
 class Shouting(TextFilter):
@@ -35,6 +36,20 @@ class Hooked(Qwen2):
             return scores
 
         return [only_z]
+
+
+class Reciting(Qwen2):
+    """Goes on with $RECITED_TEXT, from the longest start of it that the prompt ends with."""
+
+    def logits_processors(self, options):
+        text = os.environ["RECITED_TEXT"].encode()
+
+        def recite(input_ids, scores):
+            so_far = self.tokenizer.join(input_ids[0].tolist())
+            at = next((at for at in range(len(text), 0, -1) if so_far.endswith(text[:at])), len(text))
+            return force_next(self, scores, text[at:])
+
+        return [recite]
 
 
 class OwnGenerate(GPT2):

@@ -22,7 +22,8 @@ _QUANTISERS = {
 
 def load_model(path: Path, config: Mapping[str, Any], device: str, precision: str, trust_remote_code: bool) -> Any:
     """On a CPU the weights stay mapped from their files, in their own number type."""
-    _require_packages(config, trust_remote_code)
+    require_architecture(config)
+    require_packages(config, trust_remote_code)
     # Or transformers may ask the hub to convert weights, and download compiled kernels from it and run them.
     os.environ.setdefault("DISABLE_SAFETENSORS_CONVERSION", "1")
     os.environ.setdefault("USE_HUB_KERNELS", "NO")
@@ -65,10 +66,28 @@ def _too_big(device: str) -> ModelError:
     )
 
 
-def _require_packages(config: Mapping[str, Any], trust_remote_code: bool) -> None:
-    if config["model_type"] not in transformers.CONFIG_MAPPING and not (trust_remote_code and "auto_map" in config):
-        advice = "it brings its own code, which --trust-remote-code runs" if "auto_map" in config else "try a newer one"
-        raise ModelError(f"transformers does not know the model type {config['model_type']!r}; {advice}.")
+def require_architecture(config: Mapping[str, Any]) -> None:
+    """Refuses, from its config alone, a model that no setting or extra would make run."""
+    from transformers.models.auto import modeling_auto as tables
+
+    kind = config["model_type"]
+    if "group_size" in (config.get("quantization") or ()):
+        raise ModelError("This checkpoint is quantised for Apple's MLX; use the original model, or its GGUF files.")
+    if "auto_map" in config or kind in tables.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES:
+        return
+    if kind not in transformers.CONFIG_MAPPING:
+        raise ModelError(f"transformers does not know the model type {kind!r}; try a newer one.")
+    is_encoder = kind in tables.MODEL_FOR_MASKED_LM_MAPPING_NAMES and not (
+        config.get("is_decoder") or config.get("causal")
+    )
+    if is_encoder or kind not in tables.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
+        raise ModelError(f"A model of the type {kind!r} does not write text, so tabstop cannot run it.")
+
+
+def require_packages(config: Mapping[str, Any], trust_remote_code: bool) -> None:
+    if (kind := config["model_type"]) not in transformers.CONFIG_MAPPING and not trust_remote_code:
+        advice = "it brings its own code, which --trust-remote-code runs"
+        raise ModelError(f"transformers does not know the model type {kind!r}; {advice}.")
     method = (config.get("quantization_config") or {}).get("quant_method")
     if method in _QUANTISERS and not importlib.util.find_spec(_QUANTISERS[method][1]):
         extra = _QUANTISERS[method][0]

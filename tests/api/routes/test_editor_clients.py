@@ -61,7 +61,8 @@ def test_crlf_goes_in_as_lf_and_comes_back_as_crlf(client, route):
 
 @routes
 def test_a_repeat_of_the_suffix_is_dropped_but_a_needed_bracket_stays(client, route):
-    assert suggest(client, route, "A", " cat cat cat\n", max_tokens=3, **force(CAT))[0] == ""
+    prefix = "A\n" if route == COPILOT else "A"  # Copilot's suffix always starts on the next line
+    assert suggest(client, route, prefix, " cat cat cat\n", max_tokens=3, **force(CAT))[0] == ""
     assert suggest(client, route, "f(g(x", ")", max_tokens=1, **force(8))[0] == ")"
 
 
@@ -131,7 +132,7 @@ def test_copilot(client):
         COPILOT, **body | {"max_tokens": 9}, code_annotations=False, extra=extra, return_token_ids=True, anchor=False
     )
     assert spelt(client, choice["prompt_token_ids"]) == (
-        "<fim_prefix># units.py\nCM = 0.01\n\n# geo.py\ndef area(w, h):\n    size = "
+        "<fim_prefix># units.py\nCM = 0.01\n\n# geo.py\ndef area(w, h):\n    size ="
         "<fim_suffix>\n    return size\n<fim_middle>"
     )
     *chunks, _ = client.chunks(COPILOT, **body | {"max_tokens": 5}, n=3, temperature=0.2, extra=extra)
@@ -270,8 +271,5 @@ def test_twinny_never_sees_a_second_data_colon(client):
     assert (event.count("data:"), json.loads(event[6:])["choices"][0]["text"]) == (1, "data: 1")
 
 
-def test_minuets_three_requests_get_different_samples(client):
-    assert (
-        len({client.ok(OPENAI, prompt="a = ", suffix="\n", ban_eos_token=True)["choices"][0]["text"] for _ in range(3)})
-        > 1
-    )
+def test_minuets_three_requests_get_seeds_of_their_own(client):
+    assert len({client.ok(OPENAI, prompt="a = ", suffix="\n")["seed"] for _ in range(3)}) == 3

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 import attrs
@@ -19,8 +19,21 @@ Metadata = Mapping[str, Any]
 class Conversion:
     config: dict[str, Any]
     names: Mapping[str, str]
-    """From GGUF's name to transformers', with `{}` for the layer."""
+    """From GGUF's name to transformers', with `{}` for the layer, and another for the expert."""
     rearrange: Callable[[str, Tensor], Tensor] = lambda _, tensor: tensor
+    fused: Mapping[str, Mapping[str, int]] = {}
+    """For a tensor that holds several, the rows of each."""
+
+    def convert(self, kind: str, layer: str, tensor: Tensor) -> Iterator[tuple[str, Tensor]]:
+        if rows := self.fused.get(kind):
+            if sum(rows.values()) != len(tensor):
+                raise ModelError(f"The GGUF file is damaged: its {kind} does not fit its numbers of heads.")
+            for part, values in zip(rows, tensor.split(list(rows.values())), strict=True):
+                yield from self.convert(part, layer, values)
+        elif kind.endswith("_exps"):
+            yield from ((self.names[kind].format(layer, expert), values) for expert, values in enumerate(tensor))
+        else:
+            yield self.names[kind].format(layer), self.rearrange(kind, tensor)
 
 
 def _in_layers(prefix: str, **names: str) -> dict[str, str]:
@@ -57,25 +70,25 @@ _GPT_NAMES = {
 )
 
 
-def conversion_for(metadata: Metadata, tensors: Mapping[str, Any]) -> Conversion:
+def conversion_for(metadata: Metadata, tensors: Collection[str]) -> Conversion:
     architecture = metadata["general.architecture"]
-    if architecture not in _LAYOUTS or metadata.get("expert_count"):
-        kind = "mixtures of experts" if architecture in _LAYOUTS else repr(architecture)
+    if architecture not in _LAYOUTS or (metadata.get("expert_count") and architecture != "qwen3moe"):
+        kind = f"{architecture}'s mixtures of experts" if architecture in _LAYOUTS else repr(architecture)
         raise ModelError(f"tabstop reads GGUF files of {', '.join(_LAYOUTS)}, not {kind}; use the model's hub id.")
     return _LAYOUTS[architecture](metadata, tensors)
 
 
-def _rotary_config(metadata: Metadata, tensors: Mapping[str, Any]) -> dict[str, Any]:
+def _rotary_config(metadata: Metadata) -> dict[str, Any]:
     rope = {"rope_type": "default", "rope_theta": metadata.get("rope.freq_base", 10000.0)}
     factor = metadata.get("rope.scaling.factor", metadata.get("rope.scale_linear"))
     if factor and (kind := metadata.get("rope.scaling.type", "linear")) != "none":
         rope |= {"rope_type": kind, "factor": factor}
         if original := metadata.get("rope.scaling.original_context_length"):
             rope["original_max_position_embeddings"] = original
-    if "rope_freqs.weight" in tensors:
+    if table := metadata.get("rope.table"):
         # Llama 3 stores its scaling as a table. Its releases differ only in the factor, which is the table's largest.
         bands = {"low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 8192}
-        rope |= {"rope_type": "llama3", "factor": float(tensors["rope_freqs.weight"].data.max()), **bands}
+        rope |= {"rope_type": "llama3", "factor": max(table), **bands}
     heads = metadata["attention.head_count"]
     return {
         "model_type": metadata["general.architecture"],
@@ -90,30 +103,62 @@ def _rotary_config(metadata: Metadata, tensors: Mapping[str, Any]) -> dict[str, 
     }
 
 
-def _qwen(metadata: Metadata, tensors: Mapping[str, Any]) -> Conversion:
-    epsilon = {"rms_norm_eps": metadata["attention.layer_norm_rms_epsilon"]}
-    return Conversion(_rotary_config(metadata, tensors) | epsilon, _LLAMA_NAMES)
+def _llama_like(metadata: Metadata, own: dict[str, Any], names: Mapping[str, str] = _LLAMA_NAMES) -> Conversion:
+    config = _rotary_config(metadata) | own
+    queries, keys = (config["head_dim"] * config[heads] for heads in ("num_attention_heads", "num_key_value_heads"))
+    return Conversion(config, names, fused={"attn_qkv": {"attn_q": queries, "attn_k": keys, "attn_v": keys}})
 
 
-def _llama(metadata: Metadata, tensors: Mapping[str, Any]) -> Conversion:
-    biases = {"attention_bias": "blk.0.attn_q.bias" in tensors, "mlp_bias": "blk.0.ffn_up.bias" in tensors}
-    config = _qwen(metadata, tensors).config | biases
+def _rms_epsilon(metadata: Metadata) -> dict[str, Any]:
+    return {"rms_norm_eps": metadata["attention.layer_norm_rms_epsilon"]}
+
+
+def _qwen(metadata: Metadata, _: Collection[str]) -> Conversion:
+    return _llama_like(metadata, _rms_epsilon(metadata))
+
+
+def _qwen3_moe(metadata: Metadata, _: Collection[str]) -> Conversion:
+    own = {
+        "model_type": "qwen3_moe",
+        "num_experts": metadata["expert_count"],
+        "num_experts_per_tok": metadata["expert_used_count"],
+        "moe_intermediate_size": metadata["expert_feed_forward_length"],
+        "norm_topk_prob": True,
+    }
+    experts = {f"ffn_{part}_exps": f"mlp.experts.{{}}.{part}_proj" for part in ("gate", "up", "down")}
+    names = _LLAMA_NAMES | _in_layers("model.layers", ffn_gate_inp="mlp.gate", **experts)
+    return _llama_like(metadata, _rms_epsilon(metadata) | own, names)
+
+
+def _gemma(metadata: Metadata, _: Collection[str]) -> Conversion:
+    def rearrange(kind: str, tensor: Tensor) -> Tensor:
+        """Gemma adds one to a norm's weights, which llama.cpp has done already."""
+        return tensor - 1 if kind.endswith("_norm") else tensor
+
+    conversion = _llama_like(metadata, _rms_epsilon(metadata) | {"hidden_act": "gelu_pytorch_tanh"})
+    return attrs.evolve(conversion, rearrange=rearrange)
+
+
+def _llama(metadata: Metadata, tensors: Collection[str]) -> Conversion:
+    has_bias = "blk.0.attn_q.bias" in tensors or "blk.0.attn_qkv.bias" in tensors
+    biases = {"attention_bias": has_bias, "mlp_bias": "blk.0.ffn_up.bias" in tensors}
+    conversion = _llama_like(metadata, _rms_epsilon(metadata) | biases)
 
     def rearrange(kind: str, tensor: Tensor) -> Tensor:
         """llama.cpp puts each rotary pair side by side, and transformers a half apart."""
         if kind not in ("attn_q", "attn_k"):
             return tensor
-        pairs = tensor.reshape(-1, config["head_dim"] // 2, 2, *tensor.shape[1:])
+        pairs = tensor.reshape(-1, conversion.config["head_dim"] // 2, 2, *tensor.shape[1:])
         return pairs.transpose(1, 2).reshape(tensor.shape)
 
-    return Conversion(config, _LLAMA_NAMES, rearrange)
+    return attrs.evolve(conversion, rearrange=rearrange)
 
 
-def _starcoder2(metadata: Metadata, tensors: Mapping[str, Any]) -> Conversion:
+def _starcoder2(metadata: Metadata, _: Collection[str]) -> Conversion:
     # The file does not record the window. Every published size has this one.
     own = {"norm_epsilon": metadata["attention.layer_norm_epsilon"], "sliding_window": 4096}
     names = _LLAMA_NAMES | _in_layers("model.layers", ffn_up="mlp.c_fc", ffn_down="mlp.c_proj")
-    return Conversion(_rotary_config(metadata, tensors) | own, names)
+    return _llama_like(metadata, own, names)
 
 
 def _gpt_config(metadata: Metadata, model_type: str) -> dict[str, Any]:
@@ -128,21 +173,23 @@ def _gpt_config(metadata: Metadata, model_type: str) -> dict[str, Any]:
     }
 
 
-def _gpt2(metadata: Metadata, _: Mapping[str, Any]) -> Conversion:
+def _gpt2(metadata: Metadata, _: Collection[str]) -> Conversion:
     def rearrange(kind: str, tensor: Tensor) -> Tensor:
         return tensor.T if tensor.ndim == 2 and kind.startswith(("attn_", "ffn_")) else tensor
 
     return Conversion(_gpt_config(metadata, "gpt2"), _GPT_NAMES, rearrange)
 
 
-def _starcoder(metadata: Metadata, _: Mapping[str, Any]) -> Conversion:
+def _starcoder(metadata: Metadata, _: Collection[str]) -> Conversion:
     return Conversion(_gpt_config(metadata, "gpt_bigcode") | {"multi_query": True}, _GPT_NAMES)
 
 
-_LAYOUTS = {
+_LAYOUTS: dict[str, Callable[[Metadata, Collection[str]], Conversion]] = {
     "llama": _llama,
     "qwen2": _qwen,
     "qwen3": _qwen,
+    "qwen3moe": _qwen3_moe,
+    "gemma": _gemma,
     "starcoder": _starcoder,
     "starcoder2": _starcoder2,
     "gpt2": _gpt2,

@@ -1,0 +1,1 @@
+"""Files from llama.cpp and Ollama, read as checkpoints in transformers' layout."""

@@ -1,0 +1,269 @@
+"""GGUF files, folders and repositories."""
+
+import inspect
+import json
+import re
+import shutil
+import subprocess
+
+import gguf
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from configs.errors import ModelError
+from llms import LLM
+from llms.store.checkpoint import Checkpoint
+from llms.store.gguf import tokenizer as gguf_tokenizer
+from llms.store.gguf.header import read_header
+from llms.text.tokenizer import Tokenizer
+from tests.conftest import SMOLLM2
+from tests.support import checkpoints, extras, to_gguf
+from tests.support import vocabularies as v
+from tests.support.checkpoints import IDS, reply
+from tests.support.engines import all_logits
+from tests.support.http import serving
+
+TEXT = v.SAMPLE + "x = 12345 + 0.5  # grün 😀 中文\r\n\tdon't\n\n\n"
+
+
+def write_gguf(folder, path, architecture, fused=False, split_max_tensors=0):
+    """Names tensors by the gguf package's own table."""
+    checkpoint, writer = Checkpoint(folder), gguf.GGUFWriter(path, architecture, split_max_tensors=split_max_tensors)
+    config = checkpoints.reference(folder).config
+    writer.add_block_count(config.num_hidden_layers)
+    writer.add_context_length(config.max_position_embeddings)
+    writer.add_embedding_length(config.hidden_size)
+    writer.add_feed_forward_length(getattr(config, "intermediate_size", None) or config.n_inner)
+    writer.add_head_count(config.num_attention_heads)
+    writer.add_head_count_kv(key_heads := getattr(config, "num_key_value_heads", 1))
+    writer.add_key_length(getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads)
+    writer.add_layer_norm_eps(1e-5)
+    writer.add_layer_norm_rms_eps(1e-6)
+    if rope := getattr(config, "rope_parameters", None):
+        writer.add_rope_freq_base(rope["rope_theta"])
+        if rope["rope_type"] == "linear":
+            writer.add_rope_scaling_type(gguf.RopeScalingType.LINEAR)
+            writer.add_rope_scaling_factor(rope["factor"])
+    if architecture == "qwen3moe":
+        writer.add_expert_count(config.num_experts)
+        writer.add_expert_used_count(config.num_experts_per_tok)
+        writer.add_expert_feed_forward_length(config.moe_intermediate_size)
+    tensors = {}
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[architecture.upper()], config.num_hidden_layers)
+    for name in checkpoint.names:
+        tensor = checkpoint.tensor(name)
+        if architecture == "llama" and name.split(".")[-2] in ("q_proj", "k_proj"):
+            tensor = to_gguf.interleave_rotary_halves(tensor, config.num_attention_heads if "q_" in name else key_heads)
+        if architecture == "gpt2" and ".h." in name:
+            tensor = tensor.t()
+        if architecture == "gemma" and name.endswith("norm.weight"):
+            tensor = tensor + 1
+        target = names.get_name(re.sub(r"experts\.\d+", "experts", name), try_suffixes=(".weight", ".bias"))
+        tensors[target] = (
+            torch.cat([tensors.get(target, tensor[None][:0]), tensor[None]]) if "_exps" in target else tensor
+        )
+    for name in [name for name in tensors if fused and ".attn_q." in name]:
+        parts = [tensors.pop(name.replace("attn_q", f"attn_{part}")) for part in "qkv"]
+        tensors[name.replace("attn_q", "attn_qkv")] = torch.cat(parts)
+    for name, tensor in tensors.items():
+        writer.add_tensor(name, tensor.contiguous().numpy())
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path
+
+
+@pytest.mark.parametrize(
+    ("name", "architecture", "fused"),
+    [
+        ("llama", "llama", False),
+        ("llama-biased", "llama", False),
+        ("llama-biased", "llama", True),
+        ("qwen2", "qwen2", False),
+        ("qwen2", "qwen2", True),
+        ("qwen3-moe", "qwen3moe", False),
+        ("gemma", "gemma", False),
+        ("gpt2", "gpt2", False),
+        ("starcoder", "starcoder", False),
+        ("starcoder2", "starcoder2", False),
+    ],
+)
+def test_each_architecture_gives_its_originals_logits(tiny, tmp_path, name, architecture, fused):
+    blob = write_gguf(tiny(name), tmp_path / f"sha256-{name}", architecture, fused)
+    expected = checkpoints.reference(tiny(name))(torch.tensor([IDS[:30]])).logits[0]
+    with LLM.from_pretrained(blob, tokenizer=str(tiny(name)), precision="float32") as llm:
+        assert (all_logits(llm.backend, IDS[:30]) - expected).norm() / expected.norm() < 0.003
+
+
+def test_a_gguf_file_that_cannot_be_read_gets_one_sentence(tiny, tmp_path):
+    whole = write_gguf(tiny("gpt2"), tmp_path / "whole.gguf", "gpt2")
+    (tmp_path / "short.gguf").write_bytes(whole.read_bytes()[:5000])
+    (tmp_path / "text.gguf").write_text("not one")
+    write_gguf(tiny("qwen2"), tmp_path / "other.gguf", "internlm2")
+    for name, message in {
+        "whole": "has no tokenizer",
+        "short": "cut short",
+        "text": "not a GGUF file",
+        "other": "not 'internlm2'",
+    }.items():
+        with pytest.raises(ModelError, match=message):
+            LLM.from_pretrained(tmp_path / f"{name}.gguf", tokenizer=str(tiny("gpt2")) if name == "short" else None)
+
+
+def test_the_header_is_what_the_gguf_package_reads_and_any_cut_of_it_is_refused(tiny, tmp_path):
+    path = write_gguf(tiny("qwen2"), tmp_path / "model.gguf", "qwen2")
+    data, expected = path.read_bytes(), gguf.GGUFReader(path)
+    header = read_header(lambda start, count: data[start : start + count])
+    assert header.metadata == {key: field.contents() for key, field in expected.fields.items() if "GGUF." not in key}
+    places = {tensor.name: (tensor.data.shape, tensor.data_offset) for tensor in expected.tensors}
+    assert {name: (tensor.shape, tensor.start) for name, tensor in header.tensors.items()} == places
+
+    @given(st.integers(0, expected.data_offset - 33))
+    def check(length):
+        with pytest.raises(ModelError, match="cut short"):
+            read_header(lambda start, count: data[:length][start : start + count])
+
+    check()
+
+
+@pytest.fixture
+def repository(tiny, tmp_path):
+    """As quantisers publish them. Each quantisation is another model here, so that a wrong choice shows."""
+    (folder := tmp_path / "Tiny-GGUF" / "Q8_0").mkdir(parents=True)
+    write_gguf(tiny("qwen2"), folder.parent / "tiny.Q4_K_M.gguf", "qwen2")
+    write_gguf(tiny("llama-biased"), folder.parent / "tiny-q4_k.gguf", "llama")
+    write_gguf(tiny("gpt2"), folder / "tiny-Q8_0.gguf", "gpt2", split_max_tensors=11)
+    write_gguf(tiny("gpt2"), folder.parent / "mmproj-tiny-F16.gguf", "gpt2")
+    (folder.parent / "config.json").write_text('{"model_type": "llama"}')
+    return folder.parent
+
+
+@pytest.mark.parametrize("on_hub", [True, False])
+def test_one_of_several_files_is_chosen_by_its_quantisation(tiny, repository, hub, on_hub):
+    hub.models["acme/Tiny-GGUF"] = repository
+    name, settings = (
+        "acme/Tiny-GGUF" if on_hub else repository,
+        {"tokenizer": str(tiny("gpt2")), "precision": "float32"},
+    )
+    for asked in ("", ":Q5_K_M"):
+        with pytest.raises(ModelError, match=r"after a colon: Q8_0, Q4_K, Q4_K_M\.$"):
+            reply(f"{name}{asked}", **settings)
+    for asked, source in {"q4_k_m": "qwen2", "Q4_K": "llama-biased", "Q8_0": "gpt2", "tiny-Q8_0.gguf": "gpt2"}.items():
+        assert reply(f"{name}:{asked}", **settings) == pytest.approx(reply(tiny(source), **settings), abs=0.02)
+    assert len(hub.fetched) == (5 if on_hub else 0)
+    hub.models.clear()
+    shutil.rmtree(hub.cache, ignore_errors=True)
+    assert reply(f"{name}:Q4_K_M", **settings)
+
+
+def test_a_split_model_loads_from_its_folder_or_any_part_and_names_a_missing_one(tiny, repository):
+    parts, settings = sorted((repository / "Q8_0").iterdir()), {"tokenizer": str(tiny("gpt2"))}
+    assert reply(repository / "Q8_0", **settings) == reply(parts[0], **settings) == reply(parts[-1], **settings)
+    parts[1].unlink()
+    with pytest.raises(ModelError, match=r"lacks its part tiny-Q8_0-00002-of-00003\.gguf"):
+        reply(parts[0], **settings)
+
+
+def test_a_gguf_file_that_cannot_run_is_refused_from_its_header(tiny, tmp_path, hub):
+    hub.models["acme/Other-GGUF"] = write_gguf(tiny("qwen2"), tmp_path / "other.gguf", "internlm2").parent
+    with pytest.raises(ModelError, match="not 'internlm2'"):
+        reply("acme/Other-GGUF")
+    assert not hub.fetched
+
+
+def vocabulary_of(original, **metadata):
+    spec = json.loads(original.to_str())
+    tokens = sorted(vocabulary := original.get_vocab(), key=vocabulary.get)
+    kinds = {token["content"]: 3 if token["special"] else 4 for token in spec["added_tokens"]}
+    metadata |= {
+        "tokens": [*tokens, "[PAD1]"],
+        "token_type": [*(kinds.get(token, 1) for token in tokens), 5],
+        "merges": [merge if isinstance(merge, str) else " ".join(merge) for merge in spec["model"]["merges"]],
+        "scores": [-index for index in range(len(tokens) + 1)],
+    }
+    return {f"tokenizer.ggml.{key}": value for key, value in metadata.items()}
+
+
+def rebuilt(original, folder, **metadata):
+    gguf_tokenizer.write_tokenizer(vocabulary_of(original, **metadata), folder)
+    return Tokenizer(Checkpoint(folder).tokenizer_spec, Checkpoint(folder).tokenizer_config)
+
+
+@pytest.mark.parametrize(
+    ("name", "split"), [("starcoder2", "starcoder"), ("qwen2.5-coder", "qwen2"), ("deepseek-coder", "deepseek-coder")]
+)
+def test_a_rebuilt_tokenizer_gives_the_real_ones_ids(tmp_path, name, split):
+    original = v.Tokenizer.from_file(str(v.outside_data(f"tokenizers/{name}/tokenizer.json")))
+    tokenizer = rebuilt(original, tmp_path, model="gpt2", pre=split)
+    assert (tokenizer.encode(TEXT), tokenizer.size) == (original.encode(TEXT).ids, original.get_vocab_size())
+
+
+def test_a_rebuilt_sentencepiece_tokenizer_gives_the_same_ids(tmp_path):
+    tokenizer = rebuilt(v.sentencepiece(), tmp_path, model="llama", bos_token_id=1)
+    assert tokenizer.start_ids + tokenizer.encode(TEXT) == v.sentencepiece().encode(TEXT).ids
+
+
+def with_turns():
+    tokenizer = v.sentencepiece()
+    tokenizer.add_tokens(["<|im_start|>", "<|im_end|>", "\n\n"])
+    return tokenizer
+
+
+def test_user_defined_tokens_stay_whole_and_a_turns_end_ends_the_reply(tmp_path):
+    original = with_turns()
+    tokenizer, start, end = (
+        rebuilt(original, tmp_path, model="llama"),
+        *map(original.token_to_id, ("<|im_start|>", "<|im_end|>")),
+    )
+    assert tokenizer.encode("<|im_start|>def<|im_end|>", markers=True) == [start, original.token_to_id("▁def"), end]
+    assert set(gguf_tokenizer.end_tokens(vocabulary_of(original))) == {2, end} <= tokenizer.special_ids
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("split", [*gguf_tokenizer._SPLITS, "sentencepiece"])
+def test_tokens_and_ends_are_those_of_llama_cpp(tmp_path, split):
+    if split == "sentencepiece":
+        original, own = with_turns(), {"model": "llama"}
+    else:
+        original = v.Tokenizer.from_file(str(v.outside_data("tokenizers/qwen2.5-coder/tokenizer.json")))
+        own = {"model": "gpt2", "pre": split, "bos_token_id": 151643, "eos_token_id": 151643}
+    metadata, writer = vocabulary_of(original, **own), gguf.GGUFWriter(tmp_path / "vocabulary.gguf", "llama")
+    for key, value in metadata.items():
+        value = [float(score) for score in value] if key.endswith("scores") else value
+        {str: writer.add_string, int: writer.add_uint32, list: writer.add_array}[type(value)](key, value)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.close()
+    text = f"<|im_start|>{TEXT}cafe\u0301 parseHTTPReply();\n// a/b\n{inspect.getsource(json.decoder)}<|im_end|> x"
+    (tmp_path / "text").write_bytes(text.encode())
+    command = [extras.program("llama-tokenize"), "-m", tmp_path / "vocabulary.gguf", "-f", tmp_path / "text"]
+    theirs = subprocess.run([*command, "--ids", "--no-escape"], capture_output=True, text=True, check=True)
+    tokenizer = rebuilt(original, tmp_path, **own)
+    assert tokenizer.start_ids + tokenizer.encode(text, markers=True) == json.loads(theirs.stdout)
+    assert set(gguf_tokenizer.end_tokens(metadata)) == set(map(int, re.findall(r"EOG token += (\d+)", theirs.stderr)))
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(("kind", "tolerance"), [("Q8_0", 0.05), ("Q4_K_M", 0.3)])
+def test_smollm2_serves_from_gguf(tmp_path, kind, tolerance):
+    path = tmp_path / f"smol-{kind}.gguf"
+    if kind == "Q8_0":
+        to_gguf.convert(SMOLLM2, str(path), kind)
+    else:
+        program = extras.program("llama-quantize")
+        to_gguf.convert(SMOLLM2, str(tmp_path / "wide.gguf"))
+        extras.run(program, tmp_path / "wide.gguf", path, kind)
+    request = {"prompt": TEXT, "echo": True, "logprobs": 0, "max_tokens": 0}
+    with LLM.from_pretrained(SMOLLM2) as original, serving(original) as client:
+        expected = client.complete(**request)["logprobs"]
+    with LLM.from_pretrained(path) as llm, serving(llm) as client:
+        assert (llm.backend.name, llm.backend.precision) == ("native", "int8")
+        found = client.complete(**request)["logprobs"]
+        assert "return" in client.complete(prompt="def add(a, b):\n")["text"]
+    assert found["tokens"] == expected["tokens"]
+    assert (
+        torch.tensor(found["token_logprobs"][1:]) - torch.tensor(expected["token_logprobs"][1:])
+    ).abs().mean() < tolerance
