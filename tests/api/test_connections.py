@@ -11,7 +11,8 @@ import pytest
 import uvicorn
 
 from llms.api import connections
-from tests.support.http import guarded, metric, wait_until
+from tests.support.http import guarded, metric
+from tests.support.waiting import wait_until
 
 
 def test_a_body_is_read_after_an_offer_to_upgrade(server):

@@ -9,8 +9,6 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from benchmarks.cleanup import trials
-from benchmarks.holes import cut_holes
 from configs.request import Block, Editor
 from llms import LLM
 from llms.editor import languages, lexing
@@ -19,6 +17,8 @@ from llms.editor.endings import editor_filters
 from llms.text.pipeline import TextPipeline
 from tests.support import PROJECT, checkpoints
 from tests.support.forcing import forced
+from tests.support.holes import cut_holes
+from tests.support.trials import trials
 
 METHODS = "".join(f"    int part{n}(int x) {{\n        return x + {n};\n    }}\n\n" for n in range(150))
 TABLE = "".join(f"    {n}: 'row {n}',\n" for n in range(14))

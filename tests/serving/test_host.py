@@ -5,7 +5,8 @@ from prometheus_client.parser import text_string_to_metric_families
 from configs.errors import UnavailableError
 from llms import LLM
 from llms.serving.host import Host
-from tests.support.http import force, guarded, wait_until
+from tests.support.http import force, guarded
+from tests.support.waiting import wait_until
 
 
 def test_a_host_that_has_stopped_stays_closed_and_is_not_ready(tiny, monkeypatch):

@@ -9,22 +9,13 @@ import subprocess
 import sys
 import time
 
-import psutil
 import pytest
 
 from tests.conftest import GPT2
 from tests.support import PROJECT, servers
-from tests.support.http import wait_until
+from tests.support.waiting import is_gone, wait_until
 
 ENDLESS = {"prompt": "A", "max_tokens": 1000, "n": 32, "ignore_eos": True}
-
-
-def is_gone(process):
-    try:
-        # The main thread is a zombie while the others, which share its sockets, are still ending.
-        return process.status() == psutil.STATUS_ZOMBIE and process.num_threads() == 1
-    except psutil.NoSuchProcess:
-        return True
 
 
 @pytest.mark.full
@@ -52,7 +43,7 @@ def test_the_first_ctrl_c_says_what_it_waits_for_and_the_second_ends_everything(
         assert all(next(chunks) for _ in range(300))
         server.process.send_signal(signal.SIGINT)
         assert server.process.wait(10) == 130
-        wait_until(lambda: all(map(is_gone, processes)), 10)
+        wait_until(lambda: all(map(is_gone, processes)), seconds=10)
         assert "Traceback" not in server.log
 
 
@@ -65,7 +56,7 @@ def test_one_ctrl_c_during_the_start_ends_it_without_a_traceback(tiny, seconds):
         processes = server.processes
         server.process.send_signal(signal.SIGINT)
         server.process.wait(30)
-        wait_until(lambda: all(map(is_gone, processes)), 10)
+        wait_until(lambda: all(map(is_gone, processes)), seconds=10)
     finally:
         server.kill()
     assert "Traceback" not in server.log
@@ -77,7 +68,7 @@ def test_the_worker_exits_when_its_supervisor_is_killed(tiny):
         _, *workers = server.processes
         assert workers
         server.process.kill()
-        wait_until(lambda: all(map(is_gone, workers)), 10)
+        wait_until(lambda: all(map(is_gone, workers)), seconds=10)
         socket.create_server(("127.0.0.1", server.port)).close()
 
 

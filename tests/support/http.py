@@ -1,6 +1,5 @@
 import contextlib
 import json
-import time
 
 from prometheus_client.parser import text_string_to_metric_families
 from starlette.testclient import TestClient
@@ -79,12 +78,3 @@ def metric(client, name, **labels):
         for sample in samples
         if sample.name == f"tabstop_{name}" and labels.items() <= sample.labels.items()
     )
-
-
-def wait_until(condition, seconds=60):
-    """The limit only keeps a failure from hanging."""
-    deadline = time.monotonic() + seconds
-    while not (result := condition()):
-        assert time.monotonic() < deadline, "it never happened"
-        time.sleep(0.01)
-    return result

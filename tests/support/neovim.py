@@ -5,19 +5,13 @@ import subprocess
 import time
 
 from tests.support import PROJECT, extras
+from tests.support.waiting import wait_until
 
 
 def documented(heading, language, page="editors.md"):
     """The first block of code in that language under a heading of the manual."""
     section = re.split(rf"(?m)^#+ {re.escape(heading)}\n", (PROJECT / "docs" / page).read_text())[1]
     return re.search(rf"(?s)```{language}\n(.*?)```", section)[1]
-
-
-def wait_until(condition, explain, seconds=120):
-    deadline = time.monotonic() + seconds
-    while not condition():
-        assert time.monotonic() < deadline, explain()
-        time.sleep(0.1)
 
 
 class Neovim:

@@ -260,6 +260,16 @@ def test_streaming_plugins(client, body):
     assert (bool(choices[-1]["finish_reason"]), done) == (True, "[DONE]")
 
 
+def test_zed_gets_a_whole_reply_at_a_low_temperature(client):
+    body = {"model": "tabstop", "prompt": QWEN_PROMPT, "max_tokens": 8, "stop": ["<|endoftext|>", "<|fim_pad|>"]}
+    reply = client.ok(OPENAI, **body, seed=1)
+    assert {"id", "object", "created", "model", "usage"} <= set(reply)
+    assert (
+        reply["choices"][0]["text"]
+        == client.complete(prompt="a = ", suffix="\n", max_tokens=8, seed=1, temperature=0.2)["text"]
+    )
+
+
 def test_llm_ls(client):
     parameters = {"max_new_tokens": 2, "token_healing": False, **force(CAT)}
     assert client.ok("/generate", inputs=QWEN_PROMPT, parameters=parameters) == {"generated_text": " cat cat"}

@@ -1,0 +1,20 @@
+import time
+
+import psutil
+
+
+def wait_until(condition, explain=lambda: "it never happened", seconds=120):
+    """The limit only keeps a failure from hanging."""
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, explain()
+        time.sleep(0.02)
+    return result
+
+
+def is_gone(process):
+    try:
+        # The main thread is a zombie while the others, which share its sockets, are still ending.
+        return process.status() == psutil.STATUS_ZOMBIE and process.num_threads() == 1
+    except psutil.NoSuchProcess:
+        return True
