@@ -39,6 +39,7 @@ class GenerationOptions:
     # Ending
     stop: tuple[str, ...] = field((), "Strings that end the reply, and are left out of it.", high=64)
     stop_token_ids: tuple[int, ...] = field((), "Tokens that end the reply, beside the model's own.", high=64)
+    min_confidence: float = field(0.0, "End before the product of the tokens' probabilities falls below this.", 0, 1)
     ignore_eos: bool = field(False, "Go on after the model's own end tokens.")
     ban_eos_token: bool = field(False, "Never choose one of the model's own end tokens.")
 
@@ -85,6 +86,7 @@ class GenerationOptions:
     skip_special_tokens: bool = field(True, "Leave special tokens out of the text.")
     stream_interval: int = field(1, "Tokens in each streamed chunk.", 1)
     return_token_ids: bool = field(False, "Report the ids that the model was given and that it wrote.")
+    return_passages: bool = field(False, "Report the passages of a repository that the model was given.")
     cache_salt: str = field("", "Only requests with the same salt share cached prompts.", high=256)
 
     # Conventions. Those that default to None are on or off as the family says.
@@ -92,6 +94,7 @@ class GenerationOptions:
     token_healing: bool | None = field(None, "Write the prompt's last word again with the reply. On for an editor.")
     anchor: bool = field(True, "Give an editor's last lines as the start of the middle, so the suffix stays cached.")
     fill_in_the_middle: bool = field(True, "Show the model the `suffix`, if it has markers for that.")
+    use_repository: bool = field(True, "Show the model passages of the repository, in an editor's request.")
     stop_at_blank_line: bool | None = field(None, "End at two empty lines in a row. On for CodeT5+.")
     convert_indentation: bool | None = field(None, "CodeT5+: four spaces go in as a tab, and come back as spaces.")
     prime_decoder: bool | None = field(None, "Large CodeT5+: the decoder reads the prompt too, and continues it.")
@@ -108,6 +111,8 @@ class GenerationOptions:
             del fallback["temperature"]
         if asked.get("echo") or asked.get("num_beams", 1) > 1 or asked.get("penalty_alpha"):
             fallback.pop("token_healing", None)
+        if asked.get("num_beams", 1) > 1 or asked.get("penalty_alpha"):
+            fallback.pop("min_confidence", None)
         return cls(**fallback | asked)
 
     def __attrs_post_init__(self) -> None:
@@ -121,6 +126,8 @@ class GenerationOptions:
             raise InvalidValueError(f"min_tokens may not be above max_tokens ({self.max_tokens}).", "min_tokens")
         if self.token_healing:
             self._refuse_beside("token_healing", "echo", "num_beams", "penalty_alpha")
+        if self.min_confidence:
+            self._refuse_beside("min_confidence", "num_beams", "penalty_alpha")
         if self.mirostat_mode:
             self._refuse_beside("mirostat_mode", *_CUTOFFS)
         if self.num_beams > 1:

@@ -11,6 +11,7 @@ from configs.generation import GenerationOptions
 # A request for more sequences than this is a batch, whoever sends it.
 MAX_KEYSTROKE_WIDTH = 8
 MAX_PATH_LENGTH = 4096
+MAX_PASSAGES, MAX_PASSAGE_LENGTH = 64, 4096
 
 # In transformers' form: `(input_ids, scores)`, each with a batch of one.
 LogitsProcessor = Callable[[Any, Any], Any]
@@ -21,6 +22,14 @@ StoppingCriterion = Callable[[Any, Any], Any]
 class File:
     path: str
     text: str
+
+
+@attrs.frozen
+class Passage(File):
+    """A part of a repository's file. For a class or a module it is an outline, with lines left out."""
+
+    line: int
+    """Its first, counted from 1."""
 
 
 @attrs.frozen
@@ -40,6 +49,8 @@ class Editor:
     repository: str = ""
     files: tuple[File, ...] = ()
     """Oldest first."""
+    passages: tuple[Passage, ...] = ()
+    """The best first. As many as fit are shown."""
     block: Block | None = None
     line_time_limit: float | None = None
     """Seconds of writing after which the next line break ends the suggestion."""
@@ -88,3 +99,5 @@ class Request:
     """The current file's, relative to the repository."""
     editor_temperature: float | None = None
     """Replaces that of the options, if the request turns out to be an editor's."""
+    waits_for_repository: bool = True
+    """Otherwise it makes do with the files that have been read so far."""

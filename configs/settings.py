@@ -36,6 +36,7 @@ class Settings:
         None, "Memory for keys and values; by default up to 2048 on a CPU, and 70% of what a GPU has free.", 0
     )
     editor_context: int | None = field(None, "The most tokens in an editor's prompt; 1536 on a CPU, 8192 on a GPU.", 32)
+    repository: str | None = field(None, "A folder of code. Every editor's request gets passages of it.")
     speculation: bool = field(True, "Guess tokens from the prompt and check them together. It changes no reply.")
     cuda_graphs: bool = field(True, "On an NVIDIA GPU, record small steps and replay them.")
     max_time: float | None = field(None, "Seconds after which any reply ends.", 0)

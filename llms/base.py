@@ -21,6 +21,7 @@ from configs.request import LogitsProcessor, Request, StoppingCriterion
 from configs.settings import DEFAULT_MODEL, FALLBACK_MODEL, Settings
 from llms.backends.base import Backend
 from llms.backends.decoder import Decoder, NotNativeError
+from llms.editor.repository import Repository
 from llms.engine.stream import Stream
 from llms.engine.task import Occupancy, join_events
 from llms.overrides import OwnGenerate, submit_from_python
@@ -65,6 +66,7 @@ class _Parts:
     facts: ModelFacts
     preparer: Preparer
     engine: Engine
+    repository: Repository | None
 
 
 class LLM:
@@ -171,6 +173,8 @@ class LLM:
             parts, self._parts = self._parts, None
         if parts:
             parts.engine.close()
+            if parts.repository:
+                parts.repository.close()
 
     def close_for_good(self) -> None:
         """Closes the model for good. After `close` alone, the next request would load it again."""
@@ -196,6 +200,7 @@ class LLM:
     def _load(self) -> _Parts:
         from llms.engine.loop import Engine
 
+        repository = Repository(self.settings.repository) if self.settings.repository else None
         stored = bento.check(self.import_model())
         checkpoint = Checkpoint(Path(stored.path))
         self._require_readable(checkpoint)
@@ -215,6 +220,7 @@ class LLM:
             raise ModelError(f"The model is damaged: a value in its config makes no sense ({error}).") from error
         logger.info("%s runs on the %s backend, at %s.", stored.tag, backend.name, backend.precision)
         form = self.config.fim_format if layout.markers else None
+        empty, engine = layout.arrange(Request("", GenerationOptions())), Engine(backend, tokenizer)
         preparer = Preparer(
             layout,
             stop_ids,
@@ -223,12 +229,15 @@ class LLM:
             settings=self.settings,
             context_length=backend.context_length,
             editor_context=self.settings.editor_context or (1536 if backend.device == "cpu" else 8192),
+            repository=repository,
+            prefiller=engine if backend.page_count else None,
         )
-        engine, empty = Engine(backend, tokenizer), layout.arrange(Request("", GenerationOptions()))
         engine.warm_up(empty.ids, empty.encoder_ids)
+        if repository:
+            repository.start()
         sees_suffix = layout.fills_in_the_middle and self.settings.fim_format != fim.NO_FORMAT
         facts = ModelFacts(stored.creation_time, sees_suffix, form, isinstance(layout, EncoderLayout), stop_ids)
-        return _Parts(stored, layout, facts, preparer, engine)
+        return _Parts(stored, layout, facts, preparer, engine, repository)
 
     def _stop_ids(self, checkpoint: Checkpoint, tokenizer: Tokenizer) -> frozenset[int]:
         # A config's ids can be wrong, so they count only if the tokenizer agrees that they are special.

@@ -60,7 +60,9 @@ class OwnGenerate:
 
     def submit_inner(self, submit: Submit, request: Request) -> Stream:
         outer = self._request
-        request = attrs.evolve(request, priority=outer.priority, owner=outer.owner)
+        request = attrs.evolve(
+            request, priority=outer.priority, owner=outer.owner, waits_for_repository=outer.waits_for_repository
+        )
         # With another suffix, the subclass is asking something else than the client did.
         if isinstance(request.prompt, str) and request.suffix == outer.suffix:
             kept = {name: getattr(outer, name) for name in ("editor", "is_chat", "messages")}

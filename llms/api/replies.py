@@ -4,9 +4,11 @@ import contextlib
 from collections.abc import AsyncGenerator, Callable, Iterable
 from typing import Any
 
+import attrs
+
 from llms.api.errors import error_body
 from llms.api.responses import EventStream, LargeJSONResponse
-from llms.engine.task import Event
+from llms.engine.task import Event, Task
 from llms.serving.generation import Generation
 
 
@@ -39,3 +41,8 @@ async def streamed_reply(
 
 def _headers(generation: Generation) -> dict[str, str]:
     return {"x-tabstop-truncated": "true"} if generation.truncated else {}
+
+
+def listed_passages(task: Task) -> dict[str, Any]:
+    """The field that `return_passages` asks for."""
+    return {"passages": [attrs.asdict(each) for each in task.passages]} if task.options.return_passages else {}

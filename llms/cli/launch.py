@@ -38,6 +38,8 @@ def serve(host: str, port: int, variables: Mapping[str, str]) -> NoReturn:
 
 def as_variables(values: Mapping[str, Any]) -> dict[str, str]:
     paths = {field.name for field in attrs.fields(Settings) if field.metadata.get("path")}
+    if folder := values.get("repository"):
+        values = {**values, "repository": os.path.abspath(os.path.expanduser(folder))}
     return {
         strict.variable_name(name): _absolute(value) if name in paths else _as_text(value)
         for name, value in values.items()

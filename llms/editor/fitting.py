@@ -5,12 +5,13 @@ whose text has the lowest hash is chosen. It stays until it leaves the range, or
 """
 
 import bisect
+import functools
 import zlib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import attrs
 
-from configs.request import Editor, File, Request
+from configs.request import Editor, File, Passage, Request
 from llms.text.tokenizer import Tokenizer
 
 ANCHOR_LINES = 8
@@ -21,9 +22,12 @@ _HASHED_CHARACTERS = 48
 # The cursor's line is charged in steps of this many tokens, so that typing seldom changes what is left for the rest.
 _LINE_STEP = 64
 _MARKER_TOKENS = 4
+# Code has at least about this many, so that much of it is sure to fit.
+_FEW_CHARACTERS_PER_TOKEN = 2
+_MOST_MISFITS = 3
 
 
-@attrs.frozen
+@attrs.frozen(slots=False)
 class Fitter:
     tokenizer: Tokenizer
 
@@ -31,6 +35,7 @@ class Fitter:
         # The files come first in a prompt, so their share may not depend on the text at the cursor.
         names = attrs.evolve(editor, path=editor.path[-budget // 16 :], repository=editor.repository[-budget // 16 :])
         files, spent = self._newest_files(editor.files, budget // 4)
+        spent += sum(map(self._cost, editor.passages))
         budget = max(2, budget - spent - self._count(names.path + names.repository) - 2 * _MARKER_TOKENS)
 
         prefix, suffix = str(request.prompt), (request.suffix or "") if with_suffix else ""
@@ -43,6 +48,27 @@ class Fitter:
         truncated = (prefix, short_suffix, files) != (request.prompt, suffix, editor.files)
         fitted = attrs.evolve(names, files=files, truncated=truncated)
         return attrs.evolve(request, prompt=prefix, suffix=request.suffix and short_suffix, editor=fitted)
+
+    def passages_that_fit(
+        self, request: Request, editor: Editor, budget: int, with_suffix: bool
+    ) -> tuple[Passage, ...]:
+        """The best of the editor's, without those that the prompt shows anyway."""
+        room = budget * 3 // 8 if editor.files else budget // 2
+        near = budget // 2 * _FEW_CHARACTERS_PER_TOKEN
+        shown = str(request.prompt).rpartition("\n")[0][-near:] + "\n"
+        shown += (request.suffix or "").partition("\n")[2][: near // 4] if with_suffix else ""
+        kept, misfits = [], 0
+        for passage in (each for each in editor.passages if each.text not in shown):
+            if (cost := self._cost(passage)) <= room:
+                kept.append(passage)
+                room -= cost
+            elif (misfits := misfits + 1) == _MOST_MISFITS:
+                break
+        return tuple(kept)
+
+    @functools.cached_property
+    def _cost(self) -> Callable[[Passage], int]:
+        return functools.lru_cache(1024)(lambda each: _MARKER_TOKENS + self._count(f"{each.path}\n{each.text}"))
 
     def _newest_files(self, files: tuple[File, ...], budget: int) -> tuple[tuple[File, ...], int]:
         kept: list[File] = []

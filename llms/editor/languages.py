@@ -14,7 +14,23 @@ def _words(text: str) -> tuple[str, ...]:
     return tuple(text.split())
 
 
-@attrs.frozen(eq=False)
+# Patterns for a line that defines a name, which is their one group.
+_BY_KEYWORD = (
+    r"[ \t]*+(?:(?:pub(?:\(\w+\))?|public|private|protected|internal|export|default|static|abstract|final|sealed|open"
+    r"|data|async|unsafe|const|local|typedef|declare) )*+"
+    r"(?:(?:def[a-z]{0,6}|function\*?|fn|func?|sub|macro_rules!|class|trait|interface|type|module|object|record) "
+    r"|(?:struct|enum|union) (?!\w+ +[*\w]+ ?[;=,()]))(?:\([^)\n]*\) ?)?(?:\w+[.:])*(\w+)"
+)
+_CONSTANT = r"(?:(?:pub|export|const|static|let|var|val) )*+(\w+)(?: ?:[^=\n]+)? = "
+_MACRO = r"# *define +(\w+)"
+_TYPED_FUNCTION = (
+    r"(?:(?=\w)|[ \t]++(?=public |private |protected |static |[^\n(]*+\([^\n(]*\)[^\n()=]*\{$))"
+    r"(?!(?:if|else|for|while|switch|catch|try|return|new|synchronized|function|import|var|const)\b)"
+    r"(?:[\w<>\[\],.?:*&]++ (?!\())*+[*&]*(?:\w++::)*+(\w++) ?\("
+)
+
+
+@attrs.frozen(eq=False, slots=False)
 class Language:
     name: str
     """Pygments' name for its lexer."""
@@ -32,6 +48,11 @@ class Language:
     """False for prose and data."""
     tells: str = "(?!)"
     """A pattern for a line, after its indent, that gives the language away."""
+
+    @functools.cached_property
+    def definition_pattern(self) -> re.Pattern[str]:
+        patterns = (_BY_KEYWORD, _CONSTANT, *((_MACRO, _TYPED_FUNCTION) if self.has_braces else ()))
+        return re.compile(f"(?m)^(?:{'|'.join(patterns)})")
 
 
 def _indented(name: str, files: str, comment: str = "# {}", **facts: Any) -> Language:
@@ -67,7 +88,7 @@ LANGUAGES = (
     Language("java", ".java", tells=r"(?:public|private|protected) |import [\w.]+;|@Override"),
     JAVASCRIPT,
     Language("typescript", ".ts .mts .cts .tsx", multiline=(_BLOCK_COMMENT, _BACKTICKS)),
-    Language("cpp", ".cc .cpp .cxx .hh .hpp .cu .m .mm"),
+    Language("cpp", ".cc .cpp .cxx .hh .hpp .hxx .cu .cuh .m .mm"),
     Language("csharp", ".cs"),
     Language("kotlin", ".kt .kts", multiline=(_BLOCK_COMMENT, _TRIPLE_QUOTES)),
     Language("scala", ".scala", multiline=(_BLOCK_COMMENT, _TRIPLE_QUOTES)),

@@ -4,12 +4,14 @@ import atexit
 import itertools
 import logging
 import threading
+import time
 from collections.abc import Callable, Sequence
 
 import torch
 
 from configs.errors import GenerationError, TabstopError, UnavailableError
 from configs.generation import GenerationOptions
+from configs.request import Priority
 from llms.backends.base import Backend, Span
 from llms.engine.jobs.base import Job
 from llms.engine.jobs.beam import BeamJob
@@ -22,6 +24,8 @@ from llms.engine.task import Deliver, Occupancy, Task
 from llms.text.tokenizer import Tokenizer
 
 logger = logging.getLogger("tabstop")
+
+_IDLE_AFTER_SECONDS = 0.03
 
 
 class Engine:
@@ -37,6 +41,7 @@ class Engine:
         self._arrivals: list[Job] = []
         self._changed = threading.Condition()
         self._closed = False
+        self._busy_at = 0.0
 
         callers_threads, started = torch.get_num_threads(), threading.Event()
         self._thread = threading.Thread(target=self._main, args=(started,), name="tabstop-engine", daemon=True)
@@ -88,7 +93,8 @@ class Engine:
         try:
             with torch.inference_mode():
                 while self._take_arrivals():
-                    self._step()
+                    if not self._rest_before_idle_work():
+                        self._step()
         except BaseException as error:
             logger.exception("The engine has stopped.")
             self._shut_down(GenerationError(f"The engine has stopped: {type(error).__name__}."))
@@ -108,14 +114,25 @@ class Engine:
     def _take_arrivals(self) -> bool:
         """Sleeps while there is nothing to do. False once the engine is closed."""
         with self._changed:
-            self._changed.wait_for(lambda: self._jobs or self._arrivals or self._closed)
+            rest = self._rest_before_idle_work() if self._jobs else None
+            self._changed.wait_for(lambda: self._arrivals or self._closed, rest)
             arrivals, self._arrivals = self._arrivals, []
         for job in arrivals:
+            self._busy_at = time.monotonic()
             self._jobs[job.number] = job
             self._guard(job, job.start)
         return not self._closed
 
+    def _rest_before_idle_work(self) -> float:
+        """Seconds. A request often follows hard on the last, and would have to wait for the step under way."""
+        return 0 if self._is_awaited else max(0, self._busy_at + _IDLE_AFTER_SECONDS - time.monotonic())
+
+    @property
+    def _is_awaited(self) -> bool:
+        return any(job.task.priority is not Priority.IDLE for job in self._jobs.values())
+
     def _step(self) -> None:
+        is_busy = self._is_awaited
         for job in self._jobs.values():
             if job.cancelled:
                 job.close()
@@ -126,6 +143,7 @@ class Engine:
             for batch in [scheduled] if self.scheduler.cache else [[work] for work in scheduled]:
                 self._run(batch)
         self._jobs = {number: job for number, job in self._jobs.items() if not job.done}
+        self._busy_at = time.monotonic() if is_busy else self._busy_at
 
     def _run(self, batch: list[Work]) -> None:
         if not (batch := [work for work in batch if not self._job_of(work).done]):

@@ -50,6 +50,7 @@ class Reply:
         self.finish_reason: FinishReason | None = None
         self.length = 0
         self.total_logprob = 0.0
+        self._confidence = 1.0
 
         self._pipeline = TextPipeline[Token](task.filters())
         if task.max_tokens == 0:
@@ -63,7 +64,8 @@ class Reply:
         twin._pipeline, twin._text, twin._tokens, twin._retyped = self._pipeline.fork(), [], [], []
         return twin
 
-    def add(self, token: Token) -> None:
+    def add(self, token: Token, probability: float = 1.0) -> None:
+        """`probability` is what the token counts for against `min_confidence`."""
         self.total_logprob += token.logprob or 0.0
         if owed := self.owed:
             self.owed = owed[len(token.bytes) :]
@@ -74,8 +76,11 @@ class Reply:
         self.length += 1
         is_end = token.id in self._task.stop_ids
         data = b"" if is_end or token.id in self._hidden_ids else self._without_implied_space(token.bytes)
-        self._collect(self._pipeline.push(token, data))
-        if is_end or self._pipeline.ended_by:
+        self._confidence *= probability
+        if is_doubted := self._confidence < self._task.options.min_confidence:
+            self._pipeline.doubt(data)
+        self._collect(self._pipeline.push(token, b"" if is_doubted else data))
+        if is_end or is_doubted or self._pipeline.ended_by:
             self._stopped_by = token.id if is_end else None
             self.finish("stop")
         elif self.length >= self._task.max_tokens:

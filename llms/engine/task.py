@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from configs.generation import GenerationOptions
-from configs.request import LogitsProcessor, Owner, Priority, StoppingCriterion
+from configs.request import LogitsProcessor, Owner, Passage, Priority, StoppingCriterion
 from llms.text.filters import TextFilter
 
 FinishReason = Literal["stop", "length"]
@@ -41,6 +41,8 @@ class Task:
     max_length: int = sys.maxsize
     """The most tokens in the prompt and the reply together."""
     truncated: bool = False
+    passages: tuple[Passage, ...] = ()
+    """Those of a repository that the prompt holds, the best first."""
     priority: Priority = Priority.NORMAL
     owner: Owner = Owner()
     speculation: bool = False

@@ -4,21 +4,26 @@ import attrs
 
 from configs.errors import InvalidValueError
 from configs.generation import GenerationOptions
-from configs.request import Editor, Request
+from configs.request import Editor, Owner, Priority, Request
 from llms.editor import fitting
 from llms.editor.cursor import Cursor
 from llms.editor.endings import editor_filters
+from llms.editor.endings.doubt import WholeWords
+from llms.engine.stream import Runner, Stream
+from llms.engine.task import Task
 from llms.prompts import healing, limits
 from llms.prompts.layout import Layout
+from llms.prompts.passages import Passages, SteadyPassages
 from llms.prompts.prompt import Prompt
 from llms.text.filters import StopStrings, TextFilter
 
 
-@attrs.frozen
 class PromptBuilder:
-    layout: Layout
-    editor_context: int
-    context_length: int
+    def __init__(self, layout: Layout, editor_context: int, context_length: int, prefiller: Runner | None) -> None:
+        """`prefiller` runs idle work, for a model that has a cache to keep it in."""
+        self.layout, self.editor_context, self.context_length = layout, editor_context, context_length
+        self._prefiller, self._fitter = prefiller, fitting.Fitter(layout.tokenizer)
+        self._passages = SteadyPassages(self._fitter, has_cache=prefiller is not None)
 
     def build(self, request: Request) -> Prompt:
         """A prompt that fits the context."""
@@ -27,17 +32,29 @@ class PromptBuilder:
             prompt = self._for_editor(request, request.editor)
         else:
             prompt = self._plain(request)
+            if options.min_confidence:
+                cursor = self._cursor(request)
+                prompt = attrs.evolve(prompt, endings=lambda: [WholeWords(cursor)])
         if options.truncation_length and not prompt.is_fitted:
             prompt = limits.truncate(prompt, options, self.context_length, len(self.layout.tokenizer.start_ids))
         limits.require_fit(prompt, self.context_length)
         return prompt
 
+    def _cursor(self, request: Request) -> Cursor:
+        if request.is_chat:
+            return Cursor.between("", "", "reply.txt")
+        text = request.prompt if isinstance(request.prompt, str) else self.layout.tokenizer.decode(request.prompt)
+        return Cursor.between(text, request.suffix or "", request.editor.path if request.editor else request.path)
+
     def _for_editor(self, request: Request, editor: Editor) -> Prompt:
-        cursor = Cursor.between(str(request.prompt), request.suffix or "", editor.path)
+        cursor = self._cursor(request)
         stops = self.layout.repository_format.stops
 
         def endings() -> list[TextFilter]:
-            return [*([StopStrings(stops)] if stops else []), *editor_filters(editor, cursor)]
+            return [
+                *([StopStrings(stops)] if stops else []),
+                *editor_filters(editor, cursor, may_doubt=request.options.min_confidence > 0),
+            ]
 
         prompt = self._as_laid_out(request, editor) or self._fitted(request, editor)
         return attrs.evolve(prompt, is_fitted=True, endings=endings)
@@ -65,9 +82,21 @@ class PromptBuilder:
         budget = min(self.editor_context, self.context_length * 3 // 4)
         if options.truncation_length:
             budget = min(budget, limits.prompt_room(options, self.context_length))
-        fitted = fitting.Fitter(self.layout.tokenizer).fit(request, editor, budget, self.layout.shows_suffix(request))
+        with_suffix = self.layout.shows_suffix(request)
+
+        def showing(passages: Passages) -> Prompt:
+            fitted = self._fitter.fit(request, attrs.evolve(editor, passages=passages), budget, with_suffix)
+            return attrs.evolve(self._anchored(fitted), passages=passages)
+
+        def warm_up(passages: Passages) -> Stream:
+            assert self._prefiller
+            return Stream(self._prefiller, _idle_prefill(request, showing(passages)))
+
+        return showing(self._passages.choose(request, editor, budget, with_suffix, warm_up))
+
+    def _anchored(self, fitted: Request) -> Prompt:
         # A suffix that comes first stays cached by itself.
-        if options.anchor and fitted.suffix and not (self.layout.markers and self.layout.markers.suffix_first):
+        if fitted.options.anchor and fitted.suffix and not (self.layout.markers and self.layout.markers.suffix_first):
             fitted = attrs.evolve(fitted, anchor=fitting.anchor(str(fitted.prompt)))
         prompt = self._arranged(fitted, heals_by_default=True)
         return attrs.evolve(prompt, truncated=fitted.editor is not None and fitted.editor.truncated)
@@ -92,7 +121,7 @@ class PromptBuilder:
         prompt, room = self._arranged(near), limits.prompt_room(options, self.context_length)
         if shows_suffix and len(prompt.ids) > room:
             # Keeping only the end would lose a marker.
-            fitted = fitting.Fitter(tokenizer).fit(request, Editor(path=request.path), room, with_suffix=True)
+            fitted = self._fitter.fit(request, Editor(path=request.path), room, with_suffix=True)
             return attrs.evolve(self._arranged(fitted), is_fitted=True, truncated=True)
         is_cut = near.prompt != request.prompt or (shows_suffix and near.suffix != request.suffix)
         return attrs.evolve(prompt, truncated=prompt.truncated or is_cut)
@@ -111,6 +140,18 @@ class PromptBuilder:
         tokenizer = self.layout.tokenizer
         text = request.prompt if isinstance(request.prompt, str) else tokenizer.decode(request.prompt[-32:])
         return healing.heal(prompt, text, tokenizer, self.layout.document_start)
+
+
+def _idle_prefill(request: Request, prompt: Prompt) -> Task:
+    return Task(
+        prompt=prompt.ids,
+        options=GenerationOptions(max_tokens=0),
+        max_tokens=0,
+        seed=0,
+        salt=request.options.cache_salt,
+        priority=Priority.IDLE,
+        owner=Owner(request.owner.key),
+    )
 
 
 def _heals(options: GenerationOptions, by_default: bool) -> bool:

@@ -46,7 +46,10 @@ def _with_plain_line_ends(request: Request, editor: Editor) -> Request:
         suffix=suffix and (suffix.replace("\r\n", "\n") if prefix else _plain(suffix)),
         options=attrs.evolve(request.options, stop=tuple(stop.replace("\r\n", "\n") for stop in request.options.stop)),
         editor=attrs.evolve(
-            editor, uses_crlf=uses_crlf, files=tuple(File(each.path, _plain(each.text)) for each in editor.files)
+            editor,
+            uses_crlf=uses_crlf,
+            files=tuple(File(each.path, _plain(each.text)) for each in editor.files),
+            passages=tuple(attrs.evolve(each, text=_plain(each.text)) for each in editor.passages),
         ),
     )
 

@@ -101,11 +101,13 @@ class Layout:
 
     def _context(self, editor: Editor) -> tuple[list[Part], list[Part]]:
         """What goes before the first marker, and what goes just after the prefix marker."""
-        if not (editor.files or editor.path):
+        # The best passage goes nearest to the cursor. The client's files go first, since it warms the cache with them.
+        others = (*editor.files, *reversed(editor.passages))
+        if not (others or editor.path):
             return [], []
         form = self._repository
         before = self._filled(form.opening, editor.repository, "", "") if editor.repository or form.needs_name else []
-        files = [part for file in editor.files for part in self._filled(form.file, "", file.path, file.text)]
+        files = [part for file in others for part in self._filled(form.file, "", file.path, file.text)]
         current = self._filled(form.before_prefix, "", editor.path, "")
         header = self._filled(form.after_prefix, "", editor.path, "") if editor.path or form.needs_paths else []
         return (before + current, files + header) if form.files_in_prefix else (before + files + current, header)

@@ -11,6 +11,8 @@ from configs.base import FimFormat
 from configs.generation import GenerationOptions
 from configs.request import MAX_KEYSTROKE_WIDTH, LogitsProcessor, Priority, Request
 from configs.settings import Settings
+from llms.editor.repository import Repository
+from llms.engine.stream import Runner
 from llms.engine.task import Task
 from llms.prompts import chat, editor_requests, limits
 from llms.prompts.building import PromptBuilder
@@ -46,17 +48,20 @@ class Preparer:
         settings: Settings,
         context_length: int,
         editor_context: int,
+        repository: Repository | None = None,
+        prefiller: Runner | None = None,
     ) -> None:
+        self._repository = repository
         self._tokenizer, self._settings, self._context_length = layout.tokenizer, settings, context_length
         self._client_layouts = ClientLayouts(layout, formats, is_order_assumed)
-        self._builder = PromptBuilder(layout, editor_context, context_length)
+        self._builder = PromptBuilder(layout, editor_context, context_length, prefiller)
         self._rules = TokenRules(layout.tokenizer, stop_ids)
 
     def prepare(self, request: Request, hooks: Hooks) -> Task:
         sent = chat.rendered(request, self._tokenizer)
         if not isinstance(sent.prompt, str):
             check_ids(self._tokenizer, "prompt", sent.prompt)
-        request = hooks.apply_conventions(editor_requests.recognise(sent, self._client_layouts))
+        request = hooks.apply_conventions(self._with_passages(editor_requests.recognise(sent, self._client_layouts)))
         if self._settings.fim_format == fim.NO_FORMAT:  # a family's own layout need not use markers
             request = attrs.evolve(request, options=attrs.evolve(request.options, fill_in_the_middle=False))
         if isinstance(request.prompt, str):
@@ -72,6 +77,7 @@ class Preparer:
             encoder_ids=prompt.encoder_ids,
             taken_back=prompt.taken_back,
             truncated=prompt.truncated,
+            passages=prompt.passages,
             options=options,
             seed=options.draw_seed(),
             salt=options.cache_salt,
@@ -93,6 +99,20 @@ class Preparer:
             logits_processors=(*hooks.logits_processors(options), *request.logits_processors),
             stopping_criteria=request.stopping_criteria,
         )
+
+    def _with_passages(self, request: Request) -> Request:
+        """A client's own come before the server's, since it knows its open buffers."""
+        editor, options = request.editor, request.options
+        if editor is None:
+            return request
+        passages = editor.passages
+        if options.raw or not options.use_repository:
+            passages = ()
+        elif self._repository and not passages:
+            if request.waits_for_repository:
+                self._repository.wait_until_read()
+            passages = self._repository.passages(str(request.prompt), request.suffix or "", editor.path)
+        return attrs.evolve(request, editor=attrs.evolve(editor, passages=passages))
 
     def _first_offset(self, sent: Request) -> int:
         """Offsets count from the start of the prompt as it was sent."""

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 
 import attrs
 
+from configs.request import Passage
 from llms.aliases import also_called
 from llms.text.filters import TextFilter
 
@@ -28,3 +29,5 @@ class Prompt:
     """Filters that come after all others."""
     scored: int = 0
     """How many of the last ids are a continuation to score."""
+    passages: tuple[Passage, ...] = ()
+    """Those of a repository that are in it, the best first."""

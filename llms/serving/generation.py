@@ -170,7 +170,9 @@ def _owned(requests: Sequence[Request], key: Key | None) -> list[Request]:
     require_few_sequences(width)
     owner, priority = Owner(key, call=object()), Priority.NORMAL if width > MAX_KEYSTROKE_WIDTH else None
     return [
-        attrs.evolve(request, options=_salted(request.options, key), owner=owner, priority=priority)
+        attrs.evolve(
+            request, options=_salted(request.options, key), owner=owner, priority=priority, waits_for_repository=False
+        )
         for request in requests
     ]
 

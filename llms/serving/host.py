@@ -109,10 +109,11 @@ def _welcome(llm: LLM) -> str:
     address, backend = os.environ.get(ADDRESS_VARIABLE, "http://127.0.0.1:3000"), llm.backend
     example = shlex.quote(json.dumps({"prompt": "def fibonacci(n):", "max_tokens": 48, "temperature": 0}))
     key = ' -H "authorization: Bearer $KEY"' if llm.settings.api_key or llm.settings.api_keys_file else ""
+    folder = f"  code     {llm.settings.repository}, which any client can be shown\n" if llm.settings.repository else ""
     return (
         f"\ntabstop is ready at {address}, which has a playground\n"
         f"  model    {llm.name} ({llm.config.name}, {backend.context_length} tokens of context)\n"
-        f"  infill   {_infill(llm.model_facts)}\n"
+        f"  infill   {_infill(llm.model_facts)}\n{folder}"
         f"  backend  {backend.name}, {backend.precision}, {backend.device}, {backend.threads} threads\n"
         f"  try      curl {address}/v1/completions{key} -d {example}\n"
     )

@@ -20,6 +20,7 @@ from configs.errors import TabstopError
 from configs.generation import GenerationOptions
 from configs.settings import DEFAULT_MODEL, Settings
 from llms.base import LLM
+from llms.editor.repository import require_folder
 from llms.serving.addresses import cannot_listen, claimable_address, is_loopback
 from llms.serving.host import ADDRESS_VARIABLE
 from llms.serving.keys import Keys
@@ -39,7 +40,10 @@ def prepare_to_serve(is_bento: bool) -> None:
     given = context.params if context else {}
     host, port = given.get("host") or "0.0.0.0", given.get("port") or 3000
     try:
-        has_keys = Keys(Settings.from_environment()).required
+        settings = Settings.from_environment()
+        has_keys = Keys(settings).required
+        if settings.repository:
+            require_folder(settings.repository)
         if context:
             os.environ[ADDRESS_VARIABLE] = claimable_address(host, port)
             if not has_keys and not is_loopback(host):

@@ -33,6 +33,9 @@ class Cutter(TextFilter):
         released, self.held = self.held[:count], self.held[count:]
         return released
 
+    def doubt(self, following: str) -> None:
+        """The reply is about to be broken off, since the model is unsure of the text that would follow."""
+
     def end_at(self, count: int) -> str:
         self.ended = True
         return self.release(count)

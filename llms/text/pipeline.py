@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Sequence
 from typing import Generic, Self, TypeVar
 
-from llms.text.filters import TextFilter
+from llms.text.filters import Cutter, TextFilter
 
 Label = TypeVar("Label")
 # Some text, and the token that starts there, if one does.
@@ -37,6 +37,11 @@ class TextPipeline(Generic[Label]):
 
     def push(self, label: Label, data: bytes) -> list[Piece[Label]]:
         return self._pass_on([(label, self._decoder.decode(data))], last=False)
+
+    def doubt(self, following: bytes) -> None:
+        for stage in self._stages:
+            if isinstance(stage.filter, Cutter):
+                stage.filter.doubt(following.decode(errors="replace"))
 
     def finish(self) -> list[Piece[Label]]:
         return self._pass_on([(None, self._decoder.decode(b"", final=True))], last=True)

@@ -119,11 +119,15 @@ class Tokenizer:
         encoder = self._plain if self._special_spelling.search(text) else self._with_markers
         return [start for start, _ in encoder.encode_batch([text], add_special_tokens=False)[0].offsets]
 
-    def agreeing_with(self, data: bytes) -> list[int]:
-        """The ordinary tokens that start with `data`, or that `data` starts with."""
+    def starting_with(self, data: bytes) -> list[int]:
+        """Of the ordinary tokens."""
         spellings, ids = self._by_spelling
         first = bisect.bisect_left(spellings, data)
-        found = ids[first : bisect.bisect_right(spellings, data, first, key=lambda spelling: spelling[: len(data)])]
+        return ids[first : bisect.bisect_right(spellings, data, first, key=lambda spelling: spelling[: len(data)])]
+
+    def agreeing_with(self, data: bytes) -> list[int]:
+        """The ordinary tokens that start with `data`, or that `data` starts with."""
+        (spellings, ids), found = self._by_spelling, self.starting_with(data)
         for part in (data[:length] for length in range(1, len(data))):
             found += ids[bisect.bisect_left(spellings, part) : bisect.bisect_right(spellings, part)]
         return found

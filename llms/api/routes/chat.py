@@ -59,7 +59,7 @@ async def complete(call: HTTPCall[ChatBody]) -> Response:
     def choice(event: Event, first: bool = True, **message: Json) -> Json:
         logprobs = {"content": _logprobs(event), "refusal": None} if call.body.logprobs and event.tokens else None
         own = {"index": event.index, **message, "logprobs": logprobs, "finish_reason": event.finish_reason}
-        return own | openai.token_ids(generation, event, first)
+        return own | openai.extra_fields(generation, event, first)
 
     def whole(event: Event) -> Json:
         return choice(event, message={"role": "assistant", "content": event.text, "refusal": None})

@@ -60,7 +60,7 @@ async def answer(call: HTTPCall[Any], requests: Callable[[], Sequence[Request]])
             "text": event.text,
             "logprobs": None if generation.options.logprobs is None else _logprobs(event.tokens),
             "finish_reason": event.finish_reason,
-            **openai.token_ids(generation, event, first),
+            **openai.extra_fields(generation, event, first),
         }
 
     return await openai.reply(call, generation, _PROTOCOL, choice, lambda event: [choice(event)])

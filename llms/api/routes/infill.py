@@ -8,10 +8,10 @@ import attrs
 from starlette.responses import Response
 
 from configs.errors import InvalidValueError
-from configs.request import MAX_PATH_LENGTH, Block, Editor, File, Request
+from configs.request import MAX_PASSAGE_LENGTH, MAX_PASSAGES, MAX_PATH_LENGTH, Block, Editor, File, Passage, Request
 from configs.strict import field
 from llms.api.call import Endpoint, HTTPCall
-from llms.api.replies import streamed_reply, whole_reply
+from llms.api.replies import listed_passages, streamed_reply, whole_reply
 from llms.api.routes.openai import Json
 from llms.engine.task import Event, Usage, join_events
 from llms.serving.generation import Generation
@@ -26,12 +26,20 @@ class Chunk:
 
 
 @attrs.frozen(kw_only=True)
+class OwnPassage:
+    path: str = field(attrs.NOTHING, "Its file's.", high=MAX_PATH_LENGTH)
+    text: str = field(attrs.NOTHING, "Whole lines.", high=MAX_PASSAGE_LENGTH)
+    line: int = field(1, "The number of the first.", 1)
+
+
+@attrs.frozen(kw_only=True)
 class InfillBody:
     input_prefix: str = field("", "The lines before the cursor's.")
     prompt: str = field("", "The cursor's line so far.")
     input_suffix: str = field("", "The text after the cursor.")
     path: str = field("", "The current file's path, relative to the repository.", high=MAX_PATH_LENGTH)
     input_extra: tuple[Chunk, ...] = field((), "Other files, oldest first.", high=1024)
+    passages: tuple[OwnPassage, ...] = field((), "From the client's own index, the best first.", high=MAX_PASSAGES)
     n_indent: int = field(0, "End at the first later line that is indented less than this.", 0)
     t_max_predict_ms: float = field(0.0, "Once writing has taken this long, end at the next line break.", -1)
     cache_prompt: bool = field(True, "False reads nothing from the cache.")
@@ -56,6 +64,7 @@ def _requests(call: HTTPCall[InfillBody]) -> list[Request]:
     editor = Editor(
         path=body.path,
         files=tuple(File(chunk.filename, chunk.text) for chunk in body.input_extra),
+        passages=tuple(Passage(each.path, each.text, each.line) for each in body.passages),
         block=Block(body.n_indent) if body.n_indent else None,
         line_time_limit=body.t_max_predict_ms / 1000 if body.t_max_predict_ms > 0 else None,
     )
@@ -117,6 +126,7 @@ def _reply(call: HTTPCall[InfillBody], generation: Generation, choice: Event, **
         "tokens_cached": len(task.prompt) + max(0, len(choice.written_ids) - 1),
         "timings": _timings(usage, len(choice.tokens)),
         **({"prompt_token_ids": task.prompt} if task.options.return_token_ids else {}),
+        **listed_passages(task),
         **replaced,
     }
     paths = call.body.response_fields

@@ -10,7 +10,7 @@ from starlette.responses import Response
 from configs.errors import InvalidValueError
 from configs.strict import field
 from llms.api.call import Endpoint, HTTPCall
-from llms.api.replies import streamed_reply, whole_reply
+from llms.api.replies import listed_passages, streamed_reply, whole_reply
 from llms.api.responses import JSONResponse
 from llms.engine.task import Event
 from llms.serving.generation import Generation
@@ -79,13 +79,14 @@ async def reply(
     )
 
 
-def token_ids(generation: Generation, event: Event, first: bool) -> Json:
-    """The fields that `return_token_ids` adds to a choice. The prompt's come once."""
+def extra_fields(generation: Generation, event: Event, first: bool) -> Json:
+    """What `return_token_ids` and `return_passages` add to a choice. Those about the prompt come once."""
     task = generation.stream_of(event.index).task
+    passages = listed_passages(task) if first else {}
     if not task.options.return_token_ids:
-        return {}
+        return passages
     given = {"prompt_token_ids": task.prompt} | ({"encoder_token_ids": task.encoder_ids} if task.encoder_ids else {})
-    return {"token_ids": event.written_ids} | (given if first else {})
+    return {"token_ids": event.written_ids} | (given if first else {}) | passages
 
 
 def _usage(generation: Generation) -> Json:

@@ -11,7 +11,7 @@ from configs.request import Request
 from configs.strict import field
 from llms.api.call import Endpoint, HTTPCall
 from llms.api.errors import HEADERS, message_of, status_of
-from llms.api.replies import whole_reply
+from llms.api.replies import listed_passages, whole_reply
 from llms.api.responses import JSONResponse
 from llms.engine.task import Event, Token
 from llms.serving.generation import Generation
@@ -49,7 +49,7 @@ async def generate(call: HTTPCall[GenerateBody]) -> Response:
     reply: dict[str, Any] = {"generated_text": body.inputs + text if body.parameters.return_full_text else text}
     if options.logprobs is not None:
         reply["details"] = _details(call, choice, echoed, None if options.greedy else task.seed)
-    return await whole_reply(generation, reply)
+    return await whole_reply(generation, reply | listed_passages(task))
 
 
 def _options(call: HTTPCall[GenerateBody]) -> GenerationOptions:

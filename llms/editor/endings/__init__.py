@@ -3,6 +3,7 @@
 from configs.request import Editor
 from llms.editor.cursor import Cursor
 from llms.editor.endings.client import BlockEnd, CarriageReturns, LineDeadline
+from llms.editor.endings.doubt import WholeWords
 from llms.editor.endings.fences import Fence
 from llms.editor.endings.loops import Loops
 from llms.editor.endings.next_lines import NextLines
@@ -11,8 +12,8 @@ from llms.editor.languages import PROSE
 from llms.text.filters import TextFilter
 
 
-def editor_filters(editor: Editor, cursor: Cursor) -> list[TextFilter]:
-    """In the order in which they act. The rest of the line is judged last, against the end that the others chose."""
+def editor_filters(editor: Editor, cursor: Cursor, may_doubt: bool = False) -> list[TextFilter]:
+    """In the order in which they act. The rest of the line is judged against the end that those before it chose."""
     has_rest = bool(cursor.after.strip())
     meets_next_lines = not cursor.before.strip() if has_rest else bool(cursor.below)
     filters = (
@@ -22,6 +23,7 @@ def editor_filters(editor: Editor, cursor: Cursor) -> list[TextFilter]:
         meets_next_lines and NextLines(cursor, ends_with_block=editor.block is None),
         Loops(cursor.before),
         has_rest and RestOfLine(cursor),
+        may_doubt and WholeWords(cursor),
         editor.uses_crlf and CarriageReturns(),
     )
     return [each for each in filters if isinstance(each, TextFilter)]

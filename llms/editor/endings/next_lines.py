@@ -66,6 +66,9 @@ class NextLines(LineCutter):
             self._indents += (lexed.indent,)
         return self._suspicion.cut if is_last and self._suspicion and self._is_only_a_repeat(self._suspicion) else None
 
+    def doubt(self, following: str) -> None:
+        self.ended = True  # what is held back may be the start of the next lines, and nothing will tell now
+
     def safe_length(self, begun: str) -> int:
         if self._suspicion:
             return self.end_of_text(self._suspicion.cut)

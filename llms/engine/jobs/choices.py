@@ -6,7 +6,7 @@ import attrs
 import torch
 
 from configs.request import Priority
-from llms.engine import drafting
+from llms.engine import drafting, rows
 from llms.engine.drafting import Drafter
 from llms.engine.jobs.base import Job, require_finite
 from llms.engine.reply import Reply
@@ -103,12 +103,21 @@ class SamplingJob(Job):
         if choice.drafter:
             choice.drafter.observe(token)
         before = reply.length
-        reply.add(self._describe(token, row))
+        reply.add(self._describe(token, row), self._probability(token, row, reply.owed))
         self._completion_tokens += reply.length - before
         if self._meets_criteria(sequence.tokens, scores):
             reply.finish("stop")
         if len(sequence.tokens) >= self.task.max_length:
             reply.finish("length")
+
+    def _probability(self, token: int, row: torch.Tensor, owed: bytes) -> float:
+        """The model's own, among the tokens that start with what the user typed."""
+        if not self.task.options.min_confidence:
+            return 1.0
+        if not owed:
+            return math.exp(float(row[token]) - rows.log_sum_exp(row))
+        rivals = row[self._tokenizer.starting_with(owed) or [token]]
+        return math.exp(min(0.0, float(row[token] - rivals.logsumexp(0))))
 
     def _agreeing(self, scores: torch.Tensor, row: torch.Tensor, owed: bytes) -> torch.Tensor:
         """Leaves only the tokens that agree with what the user typed. If bans leave none of those, the bans yield."""

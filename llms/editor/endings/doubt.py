@@ -1,0 +1,67 @@
+"""Where a reply ends once the model is in doubt: after the last word or symbol that leaves nothing open."""
+
+import re
+
+from llms.editor.cursor import Cursor
+from llms.editor.lexing import CLOSERS, COMMENT, STRING, lex, unmatched
+from llms.text.filters import Cutter
+
+_OPERATORS = r"\-+*/%=<>!&|^~?:."
+_QUOTES = "'\"`"
+# U+FFFD is a character whose last bytes have not come.
+_END_OF_A_WORD = re.compile(
+    r"(?<=\w)(?=[^\w\ufffd])(?!(?<=\d)\.)"  # a word or a number
+    rf"|(?<=[{_OPERATORS}])(?=[^{_OPERATORS}])|(?<=[{_QUOTES}])(?=[^{_QUOTES}])"  # a run of either
+    rf"|(?<=[^\w\s\\@$\ufffd{_OPERATORS}{_QUOTES}])"  # any other symbol that starts nothing
+)
+
+
+class WholeWords(Cutter):
+    """Holds back whatever could not be the end of a suggestion."""
+
+    can_copy = True
+
+    def __init__(self, cursor: Cursor) -> None:
+        super().__init__()
+        self._cursor, self._reply = cursor, ""
+        self._doubted: str | None = None
+
+    def feed(self, text: str) -> str:
+        self.held += text
+        self._reply += text
+        return self._release_whole(len(self._reply) - len(text), following="")
+
+    def doubt(self, following: str) -> None:
+        self._doubted = following
+
+    def flush(self) -> str:
+        if self._doubted is None:
+            return super().flush()
+        released = self._release_whole(len(self._reply), self._doubted or "\n")
+        return released + self.end_at(0)
+
+    def _release_whole(self, start: int, following: str) -> str:
+        released = len(self._reply) - len(self.held)
+        ends = [found.start() for found in _END_OF_A_WORD.finditer(self._reply + following[:1], start)]
+        whole = (end for end in reversed(ends) if released < end <= len(self._reply) and self._is_whole(end))
+        return self.release(next(whole, released) - released)
+
+    def _is_whole(self, length: int) -> bool:
+        cursor, text = self._cursor, self._reply[:length]
+        *finished, last = f"{cursor.before}{text}".split("\n")
+        code, unfinished = "", cursor.unfinished
+        for line in finished:
+            lexed = lex(cursor.language, line, unfinished)
+            code, unfinished = f"{code}{lexed.code}{COMMENT}", lexed.unfinished
+        # Some lexers see a string only once it is closed.
+        probed = lex(cursor.language, f"{last}x'", unfinished).code[: len(last) + 1]
+        code = (code + probed)[len(cursor.before) :]
+        if not code.strip(STRING + COMMENT) and self._starts_in_a_literal():
+            code = text
+        elif code.endswith(STRING) or lex(cursor.language, last, unfinished).unfinished:
+            return False
+        return not unmatched(code).lstrip(CLOSERS)
+
+    def _starts_in_a_literal(self) -> bool:
+        cursor = self._cursor
+        return lex(cursor.language, f"{cursor.before}x'", cursor.unfinished).code[len(cursor.before)] != "x"

@@ -1,0 +1,95 @@
+"""A repository, as the server and the language server use it."""
+
+import atexit
+import collections
+import itertools
+import logging
+import threading
+from collections.abc import Callable
+from pathlib import Path
+
+import attrs
+from more_itertools import roundrobin
+
+from configs.errors import InvalidValueError
+from configs.request import MAX_PASSAGE_LENGTH, Passage
+from llms.editor.repository.current_file import CurrentFile
+from llms.editor.repository.definitions import definition_passages
+from llms.editor.repository.folder import FolderReader
+from llms.editor.repository.index import Index
+from llms.editor.repository.query import Query
+from llms.editor.repository.similar import similar_passages
+
+logger = logging.getLogger("tabstop")
+
+_MOST_SIMILAR, _MOST_DEFINITIONS = 24, 8
+_REMEMBERED_SEARCHES = 32
+
+
+@attrs.frozen
+class _Search:
+    query: Query
+    passages: tuple[Passage, ...]
+    current_paths: frozenset[str]
+    other_changes: int
+
+
+class Repository:
+    """Any thread may use it. It can be searched at once, and finds more as the folder is read."""
+
+    def __init__(self, folder: str | Path, warn: Callable[[str], None] = logger.warning) -> None:
+        self.root = require_folder(folder)
+        self.index = Index(warn)
+        self._reader = FolderReader(self.root, self.index)
+        self._thread = threading.Thread(target=self._reader.run, name="tabstop-repository", daemon=True)
+        self._searches = collections.deque[_Search](maxlen=_REMEMBERED_SEARCHES)
+
+    def start(self) -> None:
+        self._thread.start()
+        atexit.register(self.close)
+
+    def wait_until_read(self, seconds: float | None = None) -> bool:
+        return self._reader.has_read_all.wait(seconds)
+
+    def close(self) -> None:
+        atexit.unregister(self.close)
+        self._reader.stopped.set()
+        if self._thread.is_alive():
+            self._thread.join()
+
+    def put_buffer(self, path: str, text: str | None) -> None:
+        """An editor's text stands in for the file's, until it is None."""
+        if self._reader.admits(self.root / path):
+            if text is None:
+                self.index.close(path)
+                self._reader.read_file(self.root / path)
+            else:
+                self.index.put(path, text, is_open=True)
+            self.index.publish()
+
+    def passages(self, prefix: str, suffix: str, path: str = "") -> tuple[Passage, ...]:
+        """The best first. They change only with the other lines and the other files."""
+        query = Query.at(prefix, suffix, path.removeprefix(f"{self.root}/"))
+        for search in reversed(list(self._searches)):
+            if search.query == query and search.other_changes == self.index.changes_except(search.current_paths):
+                return search.passages
+        self._searches.append(search := self._search(query))
+        return search.passages
+
+    def _search(self, query: Query) -> _Search:
+        before, current = self.index.changes_except(frozenset()), CurrentFile(self.index, query)
+        similar = itertools.islice(similar_passages(self.index, query, current), _MOST_SIMILAR)
+        definitions = itertools.islice(definition_passages(self.index, query, current), _MOST_DEFINITIONS)
+        passages: list[Passage] = []
+        for passage in roundrobin(similar, similar, definitions, similar):
+            if len(passage.text) <= MAX_PASSAGE_LENGTH and not any(passage.text in each.text for each in passages):
+                passages.append(passage)
+        is_settled = before == self.index.changes_except(frozenset())
+        other_changes = self.index.changes_except(current.paths) if is_settled else -1
+        return _Search(query, tuple(passages), current.paths, other_changes)
+
+
+def require_folder(folder: str | Path) -> Path:
+    if not (path := Path(folder).expanduser()).is_dir():
+        raise InvalidValueError(f"The repository {folder} is not a folder.", "repository")
+    return path.resolve()

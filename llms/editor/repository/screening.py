@@ -1,0 +1,71 @@
+"""Which files are someone's own source, and hold nothing that must stay out of a prompt."""
+
+import re
+from pathlib import PurePosixPath
+
+from llms.editor import languages
+
+LARGEST_FILE = 1 << 20
+
+_FOREIGN_FOLDERS = {"node_modules", "bower_components", "site-packages", "venv", "__pycache__", "dist", "secrets"}
+_GENERATED_NAME = re.compile(r"[.-](?:min|bundle|generated|designer|freezed|g|pb)\.\w+\Z|_pb2(?:_grpc)?\.pyi?\Z")
+_GENERATED_HEADER = re.compile(
+    r"(?im)@generated|do not (?:edit|modify)|(?:auto(?:matically)?|machine)[- ]?generated"
+    r"|this (?:file|code) (?:is|was) generated|^\W*(?:code )?generated (?:by|from|with)"
+)
+_HEADER_CHARACTERS = 1500
+_LONGEST_MEAN_LINE, _LONGEST_LINE = 200, 5000
+
+_SECRET_NAME = re.compile(
+    r"(?:^|\.)env(?:rc)?\Z|^\.env\b|\.(?:pem|key|p12|pfx|tfvars)\Z|^id_(?:rsa|dsa|ecdsa|ed25519)|^\.(?:net|npm|pypi)rc"
+    r"|^\.?(?:secrets?|credentials|api_?keys?|local_settings|wp-config)(?:\.|\Z)"
+)
+# Each starts with fixed text, which makes a search of a whole file quick.
+_SECRETS = tuple(
+    map(
+        re.compile,
+        (
+            r"PRIVATE KEY(?: BLOCK)?-----[\s\\n\"'+,]*[\w+/:,\s-]{24}",
+            r"AKIA[A-Z0-9]{16}",
+            r"AIza[\w-]{35}",
+            r"gh[pousr]_[A-Za-z0-9]{30}",
+            r"github_pat_\w{30}",
+            r"glpat-[\w-]{20}",
+            r"hf_[A-Za-z0-9]{34}",
+            r"xox[abpr]-\d[\w-]{10}",
+            r"sk(?<!\wsk)(?:_live_|-(?=[\w-]*\d))[\w-]{24}",
+        ),
+    )
+)
+# In lower case: a long word of letters and digits, given to a name that says what it is.
+_ASSIGNED_SECRETS = tuple(
+    re.compile(name + r"""["']? ?:?[=:] ?["'](?=[^"'\s]*\d)(?=[^"'\s]*[a-z])[^"'\s]{20,200}["']""")
+    for name in (r"secret(?:_?(?:access_?)?key)?", "password", r"api_?key", r"token(?<=_token)")
+)
+
+
+def is_source_folder(name: str) -> bool:
+    return name.isprintable() and not name.startswith(".") and name not in _FOREIGN_FOLDERS
+
+
+def is_source_name(name: str) -> bool:
+    language = languages.of_path(name)
+    is_set_aside = name.startswith(".") or is_secret_name(name) or _GENERATED_NAME.search(name.lower())
+    return language is not None and language.is_code and name.isprintable() and not is_set_aside
+
+
+def is_secret_name(path: str) -> bool:
+    return _SECRET_NAME.search(PurePosixPath(path).name.lower()) is not None
+
+
+def is_source_text(text: str) -> bool:
+    if len(text) > LARGEST_FILE or "\0" in text or _GENERATED_HEADER.search(text, 0, _HEADER_CHARACTERS):
+        return False
+    lines = text.split("\n")
+    is_minified = len(text) > _LONGEST_MEAN_LINE * len(lines) or max(map(len, lines)) > _LONGEST_LINE
+    return not is_minified and not _holds_a_secret(text)
+
+
+def _holds_a_secret(text: str) -> bool:
+    lower = text.lower()
+    return any(each.search(text) for each in _SECRETS) or any(each.search(lower) for each in _ASSIGNED_SECRETS)

@@ -1,0 +1,117 @@
+"""A repository's passages in the prompt, and the cache that they must not void."""
+
+import asyncio
+import time
+from pathlib import Path
+
+import pytest
+
+from llms import LLM
+from tests.support import checkpoints
+from tests.support import vocabularies as v
+from tests.support.http import serving
+from tests.support.projects import DEFINITION, IMPORT, SHAPES, write_files
+from tests.support.waiting import wait_until
+
+REAL = Path(asyncio.__file__).parent
+ASKED = {"max_tokens": 1, "return_passages": True, "return_token_ids": True}
+PREFIX = IMPORT + "size = "
+
+
+@pytest.fixture(scope="module")
+def model(gpt2, tmp_path_factory):
+    """Tiny weights, but a real tokenizer and a long context."""
+    tokenizer = v.Tokenizer.from_file(gpt2.import_model().path_of("tokenizer.json"))
+    tokenizer.add_tokens(v.QWEN)
+    return checkpoints.build("qwen2", tmp_path_factory.mktemp("long") / "m", tokenizer, max_position_embeddings=4096)
+
+
+def serve(model, folder):
+    with LLM.from_pretrained(model, repository=str(folder), editor_context=1000) as llm, serving(llm) as client:
+        llm.generate("a", suffix="", max_tokens=1)  # in Python, a request waits until the folder has been read
+        yield client
+
+
+@pytest.fixture(scope="module")
+def small(model, tmp_path_factory):
+    yield from serve(model, write_files(tmp_path_factory.mktemp("code"), {"shapes.py": SHAPES}))
+
+
+@pytest.fixture(scope="module")
+def real(model):
+    yield from serve(model, REAL)
+
+
+def shown(client, reply):
+    return client.ok("/detokenize", tokens=reply["prompt_token_ids"])["prompt"]
+
+
+@pytest.mark.parametrize(
+    ("route", "body"),
+    [
+        ("/v1/completions", {"prompt": PREFIX, "suffix": "\n"}),
+        ("/v1/completions", {"prompt": f"<fim_prefix>{PREFIX}<fim_suffix>\n<fim_middle>"}),
+        ("/v1/completions", {"prompt": f"<|fim_prefix|>{PREFIX}<|fim_suffix|>\n<|fim_middle|>"}),
+        ("/v1/engines/tabstop/completions", {"prompt": PREFIX, "suffix": "", "stream": False}),
+        ("/infill", {"input_prefix": PREFIX.replace("\n", "\r\n"), "input_suffix": "\r\n"}),
+    ],
+)
+def test_every_plugin_gets_passages_and_can_list_them(small, route, body):
+    reply = small.ok(route, **body, **ASKED)
+    choice = reply.get("choices", [reply])[0]
+    assert DEFINITION in shown(small, choice)
+    assert choice["passages"]
+    for passage in choice["passages"]:
+        assert passage["path"] == "shapes.py"
+        assert passage["text"] in shown(small, choice)
+        assert "".join(SHAPES.splitlines(keepends=True)[passage["line"] - 1 :]).startswith(passage["text"])
+
+
+def test_passages_are_listed_only_on_request_and_in_a_stream_too(small):
+    body = {"prompt": PREFIX, "suffix": "\n", "max_tokens": 1}
+    assert "passages" not in small.ok("/v1/completions", **body)["choices"][0]
+    assert small.chunks("/v1/completions", **body, return_passages=True)[0]["choices"][0]["passages"]
+    inputs = f"<fim_prefix>{PREFIX}<fim_suffix>\n<fim_middle>"
+    assert small.ok("/generate", inputs=inputs, parameters={"max_new_tokens": 1, "return_passages": True})["passages"]
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [{}, {"suffix": "\n", "logprobs": 1}, {"suffix": "\n", "raw": True}, {"suffix": "", "use_repository": False}],
+)
+def test_other_requests_get_none(small, fields):
+    choice = small.ok("/v1/completions", prompt=PREFIX, **fields, **ASKED)["choices"][0]
+    assert (choice["passages"], "outer_radius" in shown(small, choice)) == ([], False)
+
+
+def test_a_clients_own_passages_replace_the_servers_and_stay_text(small):
+    own = {"path": "own.py", "text": "marker = '<|fim_middle|>'\n", "line": 7}
+    reply = small.ok("/infill", input_prefix=PREFIX, passages=[own], cache_salt="own", **ASKED)
+    (middle,) = small.ok("/tokenize", prompt="<|fim_middle|>", add_special_tokens=False)["tokens"]
+    assert (reply["passages"], reply["prompt_token_ids"].count(middle)) == ([own], 1)
+
+
+def test_typing_keeps_the_cache_and_better_passages_take_over_once_they_are_in_it(real):
+    lines = (REAL / "selector_events.py").read_text().splitlines(keepends=True)
+    at = next(number for number, line in enumerate(lines) if line.startswith("    def _read_ready__get_buffer"))
+
+    def press(line, length, salt="typist"):
+        around = {"input_prefix": "".join(lines[:line]), "input_suffix": "\n" + "".join(lines[at + 12 :])}
+        return real.ok("/infill", **around, prompt=lines[line][:length], cache_salt=salt, **ASKED)
+
+    first = press(at, 5)
+    within_the_line = [press(at, length) for length in range(6, len(lines[at]))]
+    assert all(each["passages"] == first["passages"] for each in within_the_line)
+    assert sum(each["timings"]["prompt_n"] for each in within_the_line) <= 4 * len(within_the_line)
+
+    best = press(at + 6, 9, salt="newcomer")["passages"]
+    assert first["passages"] != best
+    assert press(at + 6, 9)["passages"] == first["passages"]
+
+    def has_the_best_after_a_pause():
+        time.sleep(0.2)  # idle work starts only then
+        return (reply := press(at + 6, 9))["passages"] == best and reply
+
+    swapped = wait_until(has_the_best_after_a_pause, seconds=30)
+    assert swapped["timings"]["prompt_n"] <= 4
+    assert swapped["tokens_evaluated"] <= 1000
