@@ -9,8 +9,9 @@ from configs.generation import GenerationOptions
 from configs.request import Request
 from llms import LLM, Qwen2
 from llms.cli.main import main
-from tests.support.http import serving, wait_until
+from tests.support.http import serving
 from tests.support.subclasses import OwnGenerate
+from tests.support.waiting import wait_until
 
 CHAT = "/v1/chat/completions"
 TEMPLATE = "{% for each in messages %}{{ each.content }}<|endoftext|>{% endfor %}"

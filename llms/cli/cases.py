@@ -32,6 +32,7 @@ class Case:
     stops: tuple[str, ...] = ()
     ending: str = ""
     """What the stop took off, and a scorer needs back."""
+    path: str = ""
 
 
 @attrs.frozen(kw_only=True)
@@ -86,7 +87,8 @@ def cut_holes(folder: Path, count: int, in_mid_word: bool, pattern: str | None, 
             word = chance.choice(list(re.finditer(r"[^\W\d_]{3,}", line[1])))
             cursor += chance.randrange(word.start() + 1, word.end())
         number = text.count("\n", 0, cursor) + 1
-        cases.append(Case(f"{name}:{number}", text[:cursor], text[line.end(1) :], text[cursor : line.end(1)], ("\n",)))
+        prefix, expected, suffix = text[:cursor], text[cursor : line.end(1)], text[line.end(1) :]
+        cases.append(Case(f"{name}:{number}", prefix, suffix, expected, ("\n",), path=name))
     return cases
 
 

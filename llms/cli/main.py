@@ -2,6 +2,7 @@
 
 import logging
 import os
+import signal
 import sys
 from pathlib import Path
 from typing import Any
@@ -17,8 +18,10 @@ from configs.settings import Settings
 from configs.strict import decode_text, whole_text
 from llms.cli import launch
 from llms.cli.flags import flags_for, take
+from llms.lsp import DEFAULT_CONFIDENCE
 
 _SERVER_ONLY = ("max_time", "api_key", "api_keys_file", "allowed_origins", "max_queue", "max_requests_per_key")
+_COMPARISONS = ("healing", "anchor", "precision", "repository", "confidence")
 
 
 class _Commands(click.Group):
@@ -49,6 +52,32 @@ def serve(name: str | None, host: str, port: int, **flags: Any) -> None:
     launch.serve(host, port, launch.as_variables(attrs.asdict(settings) | take(GenerationOptions, flags)))
 
 
+@main.command()
+@click.option("--url", envvar="TABSTOP_URL", help="A team's server. Without it, the one on this machine is used.")
+@click.option("--port", default=3000, envvar="TABSTOP_PORT", show_default=True, type=click.IntRange(1, 65535))
+@click.option(
+    "--linger",
+    default=600.0,
+    show_default=True,
+    type=click.FloatRange(0),
+    help="Seconds that a server which this starts outlasts the last editor.",
+)
+@click.option("--stdio", is_flag=True, hidden=True, expose_value=False)  # some editors add it
+@flags_for(GenerationOptions, "min_confidence", "max_tokens")
+@flags_for(Settings, without=("repository", *(name for name in _SERVER_ONLY if name != "api_key")))
+def lsp(url: str | None, port: int, linger: float, **flags: Any) -> None:
+    """Be a language server, on standard input and output. It starts a server with these settings if none answers."""
+    from llms.lsp.local_server import LocalServer
+    from llms.lsp.protocol import serve_editor
+
+    defaults = {"min_confidence": DEFAULT_CONFIDENCE, "max_tokens": 64}
+    options = GenerationOptions.resolve(defaults, take(GenerationOptions, flags))
+    settings = take(Settings, flags)
+    key = Settings.from_environment(**settings).api_key
+    server = url or LocalServer(port, linger, launch.as_variables(settings))
+    serve_editor(server, key, {name: getattr(options, name) for name in defaults})
+
+
 def _not_blank(_: click.Context, __: click.Parameter, name: str) -> str:
     """An unset shell variable must not pass for the default model."""
     if not name.strip():
@@ -70,7 +99,7 @@ def import_(name: str, **flags: Any) -> None:
     "--package", "packages", multiple=True, help="One more requirement for the image, such as a family's package."
 )
 @click.option("--base-image", help="The image to start from, in place of python:slim.")
-@flags_for(Settings, without=("model", "api_key", "api_keys_file"))
+@flags_for(Settings, without=("model", "repository", "api_key", "api_keys_file"))
 def build(name: str, packages: tuple[str, ...], base_image: str | None, **flags: Any) -> None:
     """Build a Bento that holds a model, and print its tag. Other flags become its default settings."""
     from llms.cli import building
@@ -94,7 +123,18 @@ def models() -> None:
 @click.option("--suffix", help="The text after the cursor.")
 @click.option("--path", default="", help="The file's path, which the model is shown.")
 @flags_for(Settings, without=_SERVER_ONLY)
-@flags_for(GenerationOptions, "max_tokens", "max_time", "stop", "temperature", "top_k", "top_p", "seed", "echo")
+@flags_for(
+    GenerationOptions,
+    "max_tokens",
+    "max_time",
+    "stop",
+    "temperature",
+    "top_k",
+    "top_p",
+    "seed",
+    "echo",
+    "min_confidence",
+)
 def complete(prompt: str | None, suffix: str | None, path: str, **flags: Any) -> None:
     """Print one completion of PROMPT, or of standard input."""
     options = take(GenerationOptions, flags) | {"n": 1}
@@ -112,9 +152,8 @@ def complete(prompt: str | None, suffix: str | None, path: str, **flags: Any) ->
 
 @main.command("eval")
 @click.argument("source", metavar="FILE|FOLDER", type=click.Path(exists=True, path_type=Path))
-@click.option(
-    "--compare", multiple=True, type=click.Choice(["healing", "anchor", "precision"]), help="Try this both ways."
-)
+@click.option("--compare", multiple=True, type=click.Choice(_COMPARISONS), help="Try this both ways.")
+@click.option("--show", is_flag=True, help="Print each suggestion beside what was expected.")
 @click.option("--limit", type=click.IntRange(1), help="The most cases. By default all of a file's, or 100 holes.")
 @click.option(
     "--cut", type=click.Choice(["word", "line"]), default="word", help="A hole starts in mid-word, or after the indent."
@@ -124,10 +163,20 @@ def complete(prompt: str | None, suffix: str | None, path: str, **flags: Any) ->
     "--samples", type=click.Path(dir_okay=False, path_type=Path), help="Write completions for HumanEval's scorer."
 )
 @flags_for(Settings, without=_SERVER_ONLY)
-@flags_for(GenerationOptions, "max_tokens", "temperature", "seed", "token_healing", "anchor", "fill_in_the_middle")
+@flags_for(
+    GenerationOptions,
+    "max_tokens",
+    "temperature",
+    "seed",
+    "token_healing",
+    "anchor",
+    "fill_in_the_middle",
+    "min_confidence",
+)
 def evaluate(
     source: Path,
     compare: tuple[str, ...],
+    show: bool,
     limit: int | None,
     cut: str,
     pattern: str | None,
@@ -137,12 +186,20 @@ def evaluate(
     """Measure suggestions on HumanEval-style JSONL, or on holes cut from a folder of code. No generated code is run."""
     from llms.cli import cases, evaluation
 
-    options = take(GenerationOptions, flags)
+    settings, options = take(Settings, flags), take(GenerationOptions, flags)
     GenerationOptions.resolve({}, options)
     if samples and samples.exists() and samples.samefile(source):
         raise TabstopError("--samples names the file of tasks, which it would overwrite.")
+    if "repository" in compare and not Settings.from_environment(**settings).repository:
+        if not source.is_dir():
+            raise TabstopError("With a file of tasks, --compare repository needs --repository.")
+        settings["repository"] = str(source)
     if source.is_dir():
         chosen = cases.cut_holes(source, limit or 100, cut == "word", pattern, options.get("seed", 0))
     else:
         chosen = cases.read_tasks(source)[:limit]
-    evaluation.report(chosen, take(Settings, flags), options, compare, samples)
+    try:
+        evaluation.report(chosen, settings, options, compare, samples, show)
+    except KeyboardInterrupt:
+        click.echo("Stopped early. Only the finished cases are reported.", err=True)
+        sys.exit(128 + signal.SIGINT)

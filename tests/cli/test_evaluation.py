@@ -2,15 +2,18 @@ import gzip
 import json
 import re
 
+import attrs
 import pytest
 from click.testing import CliRunner
 
 from configs.errors import InvalidValueError
+from llms import LLM
 from llms.cli import cases
 from llms.cli.evaluation import edit_similarity
 from llms.cli.main import main
 from tests.conftest import GPT2
 from tests.support import vocabularies as v
+from tests.support.projects import IMPORT, SHAPES, write_files
 
 ROWS = [
     {
@@ -124,6 +127,62 @@ def test_settings_are_compared_side_by_side(tiny, tmp_path):
     ]
 
 
+def test_the_repository_is_the_one_thing_that_its_comparison_changes(tiny, tmp_path, monkeypatch):
+    write_files(tmp_path, {"shapes.py": SHAPES, "main.py": f"{IMPORT}size = area_of_ring(1, 2)\n"})
+    tasks, submit = [], LLM.submit
+    monkeypatch.setattr(LLM, "submit", lambda *both: tasks.append((stream := submit(*both)).task) or stream)
+    evaluate(tmp_path, "--model", tiny("qwen2"), "--max-tokens", 1, "--compare", "repository")
+    with_it, without = tasks[::2], tasks[1::2]
+    assert (any(task.passages for task in with_it), any(task.passages for task in without)) == (True, False)
+    for on, off in zip(with_it, without, strict=True):
+        assert attrs.evolve(on.options, use_repository=False, cache_salt=off.salt) == off.options
+        assert on.passages or on.prompt == off.prompt
+
+
+@pytest.fixture
+def replies(tmp_path, monkeypatch, tiny):
+    """Runs five tasks whose true text is `value + 1`, with the given replies."""
+
+    def run(texts, *arguments):
+        def generate(*_, **__):
+            if isinstance(text := texts.pop(0), BaseException):
+                raise text
+            return [text]
+
+        monkeypatch.setattr(LLM, "generate", generate)
+        row = json.dumps({"prompt": "x = ", "canonical_solution": "value + 1"})
+        (tmp_path / "tasks.jsonl").write_text(f"{row}\n" * 5)
+        arguments = (tmp_path / "tasks.jsonl", "--model", tiny("qwen2"), *arguments)
+        return CliRunner().invoke(main, ["eval", *map(str, arguments)])
+
+    return run
+
+
+def test_shown_and_right_are_counted_and_each_suggestion_can_be_seen(replies):
+    *shown, _, scores = replies(["value + 1 ", "value", "\x1b[2J[red]", " ", ""], "--show").stdout.splitlines()
+    _, cases, exact, _, _, *rest = scores.split()
+    assert (cases, exact, rest) == ("5", "20.0%", ["60.0%", "66.7%", "14"])
+    assert [line.split(None, 1)[1] for line in shown if "float16" in line] == [
+        "right  'value + 1 '",
+        "right  'value'",
+        "wrong  '\\x1b[2J[red]'",
+        "quiet  ' '",
+        "quiet  ''",
+    ]
+    assert sum("'value + 1'" in line for line in shown) == 5
+
+
+def test_ctrl_c_keeps_the_finished_cases(replies, tmp_path):
+    texts = ["value + 1", "", "value", "other", "value", KeyboardInterrupt()]
+    result = replies(texts, "--compare", "confidence", "--samples", tmp_path / "out.jsonl")
+    assert result.exit_code == 130
+    assert [line.split()[2:5] for line in result.stdout.splitlines()[1:]] == [
+        ["on", "2", "50.0%"],
+        ["off", "2", "0.0%"],
+    ]
+    assert (tmp_path / "out.float16.confidence-off.jsonl").read_text().count("\n") == 2
+
+
 def test_compressed_samples_keep_their_ending(tiny, tmp_path):
     (tasks := tmp_path / "tasks.jsonl").write_text(TEXT)
     evaluate(
@@ -137,6 +196,8 @@ def test_compressed_samples_keep_their_ending(tiny, tmp_path):
     [
         (["eval", "tasks.jsonl", "--samples", "./tasks.jsonl"], "would overwrite"),
         (["eval", ".", "--glob", "/src/*.py"], "--glob takes a pattern"),
+        (["eval", "tasks.jsonl", "--compare", "repository"], "needs --repository"),
+        (["lsp", "--url", "tabstop.example"], "--url must be an address"),
         (["import", ""], "empty"),
         (["import", GPT2, "--base-model", "other"], "is for a LoRA"),
     ],

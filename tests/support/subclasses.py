@@ -39,7 +39,15 @@ class Hooked(Qwen2):
 
 
 class Reciting(Qwen2):
-    """Goes on with $RECITED_TEXT, from the longest start of it that the prompt ends with."""
+    """Goes on with $RECITED_TEXT, from the longest start of it that the prompt ends with.
+
+    The latest prompt goes to the file $LATEST_PROMPT, if that is set.
+    """
+
+    def submit(self, request):
+        stream = super().submit(request)
+        Path(os.environ.get("LATEST_PROMPT", os.devnull)).write_bytes(self.tokenizer.join(stream.task.prompt))
+        return stream
 
     def logits_processors(self, options):
         text = os.environ["RECITED_TEXT"].encode()

@@ -1,0 +1,104 @@
+"""An index of each of the editor's folders, in which open buffers stand in for their files."""
+
+import asyncio
+import concurrent.futures
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from configs.errors import InvalidValueError
+from configs.request import Passage
+from llms.editor.repository import Repository
+from llms.lsp.document import Document
+
+# A small folder is read within this time, and is worth the wait. A large one is searched as far as it has been read.
+_FIRST_READ_SECONDS = 1
+
+
+class Workspace:
+    """For the event loop. The indexes are used on one other thread, in the order of these calls."""
+
+    def __init__(self, warn: Callable[[str], None]) -> None:
+        self._warn = warn
+        self._repositories: dict[Path, Repository] = {}
+        self._open: set[Document] = set()
+        self._edited: set[Document] = set()
+        self._worker = concurrent.futures.ThreadPoolExecutor(1, "tabstop-workspace")
+        self._read_by = 0.0
+
+    def add_folder(self, folder: Path) -> None:
+        if folder in self._repositories:
+            return
+        loop = asyncio.get_running_loop()
+
+        def warn_from_thread(message: str) -> None:
+            loop.call_soon_threadsafe(self._warn, message)
+
+        try:
+            repository = self._repositories[folder] = Repository(folder, warn_from_thread)
+        except InvalidValueError as error:
+            self._warn(str(error))
+            return
+        repository.start()
+        self._read_by = time.monotonic() + _FIRST_READ_SECONDS
+        self._edited |= self._open
+
+    def remove_folder(self, folder: Path) -> None:
+        if repository := self._repositories.pop(folder, None):
+            self._worker.submit(repository.close)
+
+    def close(self) -> None:
+        for repository in self._repositories.values():
+            repository.close()
+        self._worker.shutdown(cancel_futures=True)
+
+    def put_buffer(self, document: Document) -> None:
+        self._open.add(document)
+        self._put(document, document.text)
+
+    def note_edit(self, document: Document) -> None:
+        """Indexing at each keystroke would slow the model, so it waits until another file needs this one."""
+        self._edited.add(document)
+
+    def drop_buffer(self, document: Document) -> None:
+        self._open.discard(document)
+        self._put(document, None)
+
+    def name_of(self, document: Document) -> str:
+        """What a server is told. It learns nothing of the folders above the workspace."""
+        return self._locate(document)[1]
+
+    async def wait_until_read(self, document: Document) -> None:
+        repository, _ = self._locate(document)
+        while repository and not repository.wait_until_read(0):
+            await asyncio.sleep(0.05)
+
+    async def passages(self, document: Document, prefix: str, suffix: str) -> tuple[Passage, ...]:
+        for other in self._edited - {document}:
+            self._put(other, other.text)
+        repository, name = self._locate(document)
+        if repository is None:
+            return ()
+
+        def search() -> tuple[Passage, ...]:
+            repository.wait_until_read(self._read_by - time.monotonic())
+            return repository.passages(prefix, suffix, name)
+
+        return await asyncio.wrap_future(self._worker.submit(search))
+
+    def _put(self, document: Document, text: str | None) -> None:
+        self._edited.discard(document)
+        for repository, name in self._holders(document):
+            self._worker.submit(repository.put_buffer, name, text)
+
+    def _locate(self, document: Document) -> tuple[Repository | None, str]:
+        outside = (None, document.path.name if document.path else "")
+        return min(self._holders(document), key=lambda holder: len(holder[1]), default=outside)
+
+    def _holders(self, document: Document) -> list[tuple[Repository, str]]:
+        """The indexes of the folders that it is in, and its name in each."""
+        return [
+            (repository, path.relative_to(folder).as_posix())
+            for folder, repository in self._repositories.items()
+            if (path := document.path) and folder in path.parents
+        ]
