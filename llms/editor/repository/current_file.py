@@ -1,6 +1,6 @@
 """Keeps the index's copy of the current file, which is stale, from being shown over the cursor."""
 
-from pathlib import PurePosixPath
+import posixpath
 
 from llms.editor.repository.index import Index
 from llms.editor.repository.query import Query
@@ -39,7 +39,7 @@ class CurrentFile:
         if f"/{path}".endswith(f"/{file.path}") and (path == file.path or "/" in file.path):
             return True
         # A client may count its path from another folder, so a namesake is judged by its text too.
-        if self._is_path_known and not f"/{file.path}".endswith(f"/{PurePosixPath(path).name}"):
+        if self._is_path_known and not f"/{file.path}".endswith(f"/{posixpath.basename(path)}"):
             return False
         hashes, lengths = self._query.fingerprint
         shared = lengths[file.has_lines(hashes)].sum()

@@ -18,23 +18,26 @@ _IMPORT = re.compile(
     r"|(?:const|let|var|local) .*\brequire\b)"
     r"[^\n({]*(?:[({][^)}]{0,2000}[)}])?.*"
 )
+_SOURCE = re.compile(r"\bfrom\W+([\w./]+)")
 _WORD = re.compile(r"[^\W\d]\w+")
 # What is called, has a member, or is spelt like a type or a constant. Other words are mostly local names.
 _USED = re.compile(r"\b(?:[A-Z]\w+|[^\W\d]\w+(?= ?[(!]|\.|::))")
 _HEAD_CHARACTERS, _MOST_IMPORTED = 8000, 48
 _MOST_GUESSES = 3
-_BODY_LINES, _OUTLINE_LINES, _LONGEST_LINE = 6, 16, 200
+_BODY_LINES, _OUTLINE_LINES, _MOST_INNER, _LONGEST_LINE = 6, 16, 32, 200
 
 
 def definition_passages(index: Index, query: Query, current: CurrentFile) -> Iterator[Passage]:
     """The likeliest to be needed first."""
-    imports = "\n".join(_IMPORT.findall(query.above, 0, _HEAD_CHARACTERS))
+    statements = list(_IMPORT.finditer(query.above, 0, _HEAD_CHARACTERS))
+    imports = "\n".join(each[0] for each in statements)
     imported = dict.fromkeys(_WORD.findall(imports))
-    defined = [name for name in reversed(imported) if index.definitions_of(name)][:_MOST_IMPORTED]
+    defined = list(itertools.islice(filter(index.defines, reversed(imported)), _MOST_IMPORTED))
     used = _USED.findall("\n".join(query.nearest_lines))
-    # A name that is imported and not used yet is about to be.
-    unused = (name for name in defined if query.above.count(name) == imports.count(name) and name not in query.below)
-    is_named_only = {name for name in defined if not re.search(rf"\bfrom\W+[\w./]*\b{name}\b", imports)}
+    # A name that is imported and not used yet is about to be. The module that it comes from is not.
+    sources = set(_WORD.findall(" ".join(_SOURCE.findall(imports))))
+    code = query.above[statements[-1].end() if statements else 0 :] + query.below
+    unused = (name for name in defined if name not in sources and name not in code)
 
     def rank(place: tuple[SourceFile, int]) -> tuple[bool, ...]:
         file, line = place
@@ -47,7 +50,7 @@ def definition_passages(index: Index, query: Query, current: CurrentFile) -> Ite
             file.is_open,
         )
 
-    for name in dict.fromkeys(itertools.chain((each for each in unused if each in is_named_only), used, defined)):
+    for name in dict.fromkeys((*unused, *used, *defined)):
         places = [
             (file, line)
             for file, line in index.definitions_of(name)
@@ -66,7 +69,9 @@ def definition_passages(index: Index, query: Query, current: CurrentFile) -> Ite
 def _outline(file: SourceFile, first: int) -> list[int]:
     """The lines that stand for a definition: the first of each member, or if it has none its own first few."""
     indent = -1 if first == WHOLE_FILE else indent_of(file.between(first, first + 1))
-    later = ((line, indent_of(file.between(line, line + 1))) for line in file.defining_lines_from(first + 1)[:100])
+    later = (
+        (line, indent_of(file.between(line, line + 1))) for line in file.defining_lines_from(first + 1)[:_MOST_INNER]
+    )
     inner = list(itertools.takewhile(lambda each: each[1] > indent, later))
     members = [line for line, own in inner if own <= inner[0][1] and not _is_private(file.definitions[line])]
     if first == WHOLE_FILE:

@@ -18,8 +18,8 @@ WHOLE_FILE = -1
 
 _WRITER_BYTES = 20_000_000
 _PUBLISH_SECONDS = 1
-# A word in more windows than this says little, and is slow to search for.
-_MOST_WINDOWS_OF_A_WORD = 8000
+# Common words say little and are slow to search for. The rarest are used, until they match this many windows in all.
+_MOST_POSTINGS = 24_000
 _MOST_NAMESAKES = 40
 
 _WORDS = tantivy.TextAnalyzerBuilder(tantivy.Tokenizer.simple()).filter(tantivy.Filter.lowercase()).build()
@@ -133,18 +133,26 @@ class Index:
         for text, weight in texts.items():
             for word in _WORDS.analyze(text):
                 weights[word] = max(weight, weights.get(word, 0))
+        counts = {word: found for word in weights if (found := searcher.doc_freq("words", word))}
+        rarest = sorted(counts, key=counts.__getitem__)
+        totals = itertools.accumulate(counts[word] for word in rarest)
         terms = [
-            tantivy.Query.boost_query(tantivy.Query.term_query(self._schema, "words", word, "freq"), weight)
-            for word, weight in weights.items()
-            if 0 < searcher.doc_freq("words", word) <= _MOST_WINDOWS_OF_A_WORD
+            tantivy.Query.boost_query(tantivy.Query.term_query(self._schema, "words", word, "freq"), weights[word])
+            for word, total in zip(rarest, totals, strict=True)
+            if total <= _MOST_POSTINGS
         ]
         query = tantivy.Query.boolean_query([(tantivy.Occur.Should, term) for term in terms])
         hits = searcher.search(query, count, count=False).hits
         numbers, lines = (searcher.fast_field_values(name, [hit for _, hit in hits]) for name in ("file", "line"))
-        found = zip(hits, numbers, lines, strict=True)
+        places = zip(hits, numbers, lines, strict=True)
         return [
-            (hit[0], file, int(line or 0)) for hit, number, line in found if (file := self._files.get(int(number or 0)))
+            (hit[0], file, int(line or 0))
+            for hit, number, line in places
+            if (file := self._files.get(int(number or 0)))
         ]
+
+    def defines(self, name: str) -> bool:
+        return 0 < len(self._definitions.get(name, ())) <= _MOST_NAMESAKES
 
     def definitions_of(self, name: str) -> list[tuple[SourceFile, int]]:
         """None for a name that a great many files define."""

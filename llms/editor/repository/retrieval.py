@@ -22,7 +22,7 @@ from llms.editor.repository.similar import similar_passages
 
 logger = logging.getLogger("tabstop")
 
-_MOST_SIMILAR, _MOST_DEFINITIONS = 24, 8
+_MOST_SIMILAR, _MOST_DEFINITIONS = 18, 6
 _REMEMBERED_SEARCHES = 32
 
 

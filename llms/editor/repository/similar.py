@@ -16,7 +16,7 @@ from llms.editor.repository.index import WINDOW_LINES, Index
 from llms.editor.repository.query import LINES_ABOVE, LINES_BELOW, Query
 from llms.editor.repository.source_file import SourceFile
 
-_WINDOWS = 48
+_WINDOWS = 32
 _LINES_PAST_WINDOW = 3
 _SHOWN_BEFORE, _SHOWN_AFTER = 2, 2
 # Each line counts this much of the one that is nearer to the cursor.
@@ -78,5 +78,6 @@ def _candidate_lines(windows: list[tuple[float, SourceFile, int]]) -> list[tuple
 def _likeness(near: list[tuple[int, str, float]], texts: list[str]) -> np.ndarray:
     """For each of the texts, how alike its neighbours are to the cursor's, from 0 to 1."""
     ratios = (rapidfuzz.process.cdist([line for _, line, _ in near], texts) / 100) ** 2
-    total = sum(weight * np.roll(row, -distance) for row, (distance, _, weight) in zip(ratios, near, strict=True))
-    return np.asarray(total / sum(weight for *_, weight in near))
+    distances, _, weights = zip(*near, strict=True)
+    neighbours = (np.arange(len(texts)) + np.array(distances)[:, None]) % len(texts)
+    return np.asarray(np.average(np.take_along_axis(ratios, neighbours, axis=1), axis=0, weights=weights))

@@ -1,6 +1,8 @@
 """One file as the index holds it."""
 
+import array
 import bisect
+import itertools
 from pathlib import PurePosixPath
 
 import numpy as np
@@ -20,7 +22,7 @@ class SourceFile:
 
         lines = self.text.split("\n")[:-1]
         self.line_count = len(lines)
-        self._starts = np.cumsum([0, *(len(line) + 1 for line in lines)], dtype=np.int32)
+        self._starts = array.array("i", itertools.accumulate((len(line) + 1 for line in lines), initial=0))
         distinct = set(map(str.strip, lines))
         self._line_hashes = np.sort(np.fromiter(map(hash, distinct), np.int64))
         self.distinct_characters = sum(map(len, distinct))
