@@ -52,10 +52,17 @@ class Cursor:
                 at for at in reversed(range(len(self.above))) if opener in self.above[at] or closer in self.above[at]
             )
             at = next(mentions, None)
-            is_candidate = at is not None and (opener != closer or self._opens_a_string(at, opener))
-            if at is not None and is_candidate and (unfinished := lex(self.language, self.above[at]).unfinished):
+            if at is None or (opener == closer and not self._opens_a_string(at, opener)):
+                continue
+            if closer == languages.HEREDOC_END and not self._is_in_heredoc(at, opener):
+                continue
+            if unfinished := lex(self.language, self.above[at]).unfinished:
                 return unfinished
         return ""
+
+    def _is_in_heredoc(self, at: int, opener: str) -> bool:
+        named = re.search(rf"(?<!<){opener}-? ?['\"]?([A-Za-z_]\w*)", self.above[at])
+        return named is not None and named[1] not in map(str.strip, self.above[at + 1 :])
 
     def _opens_a_string(self, at: int, quote: str) -> bool:
         """Counting quotes would need the file's start, which many clients cut off."""

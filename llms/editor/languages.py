@@ -60,6 +60,8 @@ def _indented(name: str, files: str, comment: str = "# {}", **facts: Any) -> Lan
 
 
 _BLOCK_COMMENT, _BACKTICKS, _TRIPLE_QUOTES = ("/*", "*/"), ("`", "`"), ('"""', '"""')
+# Stands for the word that a heredoc's first line names.
+HEREDOC_END = "\0"
 _MARKUP_COMMENT = (("<!--", "-->"),)
 
 PYTHON = _indented(
@@ -81,15 +83,21 @@ LANGUAGES = (
     Language(
         "rust",
         ".rs",
+        multiline=(_BLOCK_COMMENT, ('r#"', '"#')),
         tells=r"(?:pub\S* )?(?:\w+ )?fn \w|impl\b|let mut |#!?\[|use \w+::|match .*\{$|.*[&<]'\w+[ ,>]|.*\w!\(",
     ),
     Language("go", ".go", multiline=(_BLOCK_COMMENT, _BACKTICKS), tells=r"func |package \w+$|.* := |if .* nil \{$"),
     Language("c", ".c .h", tells=r"# *(?:include|define|if|ifn?def|endif|pragma)\b|typedef |.*\w->\w.*;$"),
-    Language("java", ".java", tells=r"(?:public|private|protected) |import [\w.]+;|@Override"),
+    Language(
+        "java",
+        ".java",
+        multiline=(_BLOCK_COMMENT, _TRIPLE_QUOTES),
+        tells=r"(?:public|private|protected) |import [\w.]+;|@Override",
+    ),
     JAVASCRIPT,
     Language("typescript", ".ts .mts .cts .tsx", multiline=(_BLOCK_COMMENT, _BACKTICKS)),
     Language("cpp", ".cc .cpp .cxx .hh .hpp .hxx .cu .cuh .m .mm"),
-    Language("csharp", ".cs"),
+    Language("csharp", ".cs", multiline=(_BLOCK_COMMENT, _TRIPLE_QUOTES)),
     Language("kotlin", ".kt .kts", multiline=(_BLOCK_COMMENT, _TRIPLE_QUOTES)),
     Language("scala", ".scala", multiline=(_BLOCK_COMMENT, _TRIPLE_QUOTES)),
     Language("swift", ".swift", multiline=(_BLOCK_COMMENT, _TRIPLE_QUOTES)),
@@ -114,10 +122,17 @@ LANGUAGES = (
     _indented(
         "ruby",
         ".rb .rake gemfile rakefile",
+        multiline=(("<<~", HEREDOC_END), ("<<-", HEREDOC_END)),
         continuations=("else", "elsif", "rescue", "ensure", "end"),
         tells=r"end$|elsif |.* do \|",
     ),
-    _indented("bash", ".sh .bash .zsh", continuations=("else", "elif", "fi", "done", "esac"), tells=r"fi$|done$|echo "),
+    _indented(
+        "bash",
+        ".sh .bash .zsh",
+        multiline=(("<<", HEREDOC_END),),
+        continuations=("else", "elif", "fi", "done", "esac"),
+        tells=r"fi$|done$|echo ",
+    ),
     _indented("elixir", ".ex .exs", multiline=(_TRIPLE_QUOTES,), continuations=("else", "rescue", "end")),
     _indented("julia", ".jl", multiline=(_TRIPLE_QUOTES,), continuations=("else", "elseif", "catch", "end")),
     _indented("nix", ".nix"),

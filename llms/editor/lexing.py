@@ -16,7 +16,7 @@ STRING, COMMENT = "\x01", "\x1f"
 OPENERS, CLOSERS = "([{", ")]}"
 
 _LONGEST_LINE = 2000
-_MAY_START_LITERAL = re.compile(r"""["'`/#%]|--|;.*\S|\[\[|[({][*-]""")
+_MAY_START_LITERAL = re.compile(r"""["'`/#%]|--|;.*\S|\[\[|[({][*-]|<<""")
 _BRACKET = re.compile(r"[()\[\]{}]")
 _PAIR = re.compile(r"\(\)|\[]|\{}")
 

@@ -38,7 +38,8 @@ class ClientLayouts:
         repositories = [form.repository for form in known]
         self._name_markers = tuple({each.name_marker for each in repositories if each.name_marker})
         file_markers = {re.escape(each.file_marker) for each in repositories if each.file_marker}
-        self._file_marker = re.compile("|".join([*file_markers, *_PLAIN_FILE_MARKERS]))
+        # After a space or a quotation mark it is the user's text, as in a program's usage line.
+        self._file_marker = re.compile("(?<![ \"'`])(?:" + "|".join([*file_markers, *_PLAIN_FILE_MARKERS]) + ")")
         self._start = self._tokenizer.decode(self._tokenizer.start_ids)
 
     def split(self, prompt: str) -> Parts | None:
@@ -59,7 +60,7 @@ class ClientLayouts:
 
     def editor(self, prompt: str, parts: Parts) -> Editor:
         """What the head holds: a repository's name, other files, and the current file's path."""
-        opening, *sections = self._file_marker.split(parts.head)
+        opening, *sections = self._own_file_marker(parts.head).split(parts.head)
         name = path = ""
         if marker := next((each for each in self._name_markers if opening.startswith(each)), None):
             name, _, opening = opening.removeprefix(marker).partition("\n")
@@ -87,9 +88,14 @@ class ClientLayouts:
         """Some formats have the files and the path after the prefix marker."""
         if not self._file_marker.match(parts.prefix):
             return parts
-        *_, last = self._file_marker.finditer(parts.prefix)
+        *_, last = self._own_file_marker(parts.prefix).finditer(parts.prefix)
         end = parts.prefix.find("\n", last.end()) + 1
         return attrs.evolve(parts, head=parts.head + parts.prefix[:end], prefix=parts.prefix[end:])
+
+    def _own_file_marker(self, text: str) -> re.Pattern[str]:
+        """A prompt has one kind, which is its first. Other formats' markers in it are text."""
+        first = self._file_marker.search(text)
+        return re.compile(f"(?={re.escape(first[0])}){self._file_marker.pattern}") if first else self._file_marker
 
     def _is_loose(self, head: str) -> bool:
         """Whether it starts with text that no marker explains."""

@@ -175,6 +175,12 @@ def test_another_models_markers_become_the_models_own(model, sent):
     assert seen(model("Qwen2.5-Coder-7B"), sent) == QWEN_TEXT
 
 
+@pytest.mark.parametrize("text", ["print('usage: tool <filename>')\n", "<filename>a</filename>\n", "###PATH:a\n"])
+def test_a_file_marker_in_the_users_code_stays_text(model, text):
+    sent = f"[SUFFIX]y[PREFIX]+++++ a.py\n{text}+++++ b.c\n{text}x"
+    assert seen(model("Qwen2.5-Coder-7B"), sent).count(text) == 2
+
+
 def test_a_known_order_corrects_the_clients(model):
     sent = "<[fim-prefix]>x<[fim-suffix]>y<[fim-middle]>"
     assert seen(model("Seed-Coder-8B"), sent) == "<[fim-suffix]>y<[fim-prefix]>x<[fim-middle]>"

@@ -81,10 +81,11 @@ class NextLines(LineCutter):
         if not self.line_start and self._cursor.before.strip():
             return None
         if suspicion := self._suspicion:
-            if self._goes_on_repeating(suspicion, line):
-                return None if self._suspicion else suspicion.cut
-            self._suspicion = None
-        repeats = _compared(line.text) == self._next
+            self._suspicion = self._after_one_more_line(suspicion, line)
+            if self._suspicion:
+                return suspicion.cut if self._suspicion.words_wanted <= 0 else None
+        is_bracket_in_string = self._unfinished and not self._cursor.unfinished and not self._next.strip(CLOSERS + ";,")
+        repeats = _compared(line.text) == self._next and not is_bracket_in_string
         if self._leaves_block(line, repeats):
             return self._cut()
         return self._judge_repeat(line) if repeats and not self._closes_own_bracket(line) else None
@@ -128,7 +129,8 @@ class NextLines(LineCutter):
         return self._open[-1].level if is_known and line.indent != self._block_indent else line.indent
 
     def _is_dedented(self, text: str) -> bool:
-        return self._ends_with_block and indent_of(text) < min(self._block_indent, *self._indents[:1] or (0,))
+        first_indent = self._indents[0] if self._indents else indent_of(self._cursor.before)
+        return self._ends_with_block and indent_of(text) < min(self._block_indent, first_indent)
 
     # Repeating the next lines
 
@@ -149,14 +151,13 @@ class NextLines(LineCutter):
         is_label_or_operand = self._next.endswith(":") or not self._open[-1].ends_line
         return len(self._indents) == 1 and is_label_or_operand
 
-    def _goes_on_repeating(self, suspicion: _Suspicion, line: Line) -> bool:
-        """Moves the suspicion on, and drops it once it is certain."""
+    def _after_one_more_line(self, suspicion: _Suspicion, line: Line) -> _Suspicion | None:
+        """None if this line is no repeat, which clears the reply."""
         text = _compared(line.text)
         if self._following[suspicion.lines_repeated :][:1] != (text,):
-            return False
+            return None
         wanted = suspicion.words_wanted - any(map(str.isalnum, text))
-        self._suspicion = _Suspicion(suspicion.cut, suspicion.lines_repeated + 1, wanted) if wanted > 0 else None
-        return True
+        return _Suspicion(suspicion.cut, suspicion.lines_repeated + 1, wanted)
 
     def _is_only_a_repeat(self, suspicion: _Suspicion) -> bool:
         """Whether the whole reply is the next lines, in a place where lines do not repeat anyway."""

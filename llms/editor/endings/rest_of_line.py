@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator
 
 from llms.editor.cursor import Cursor
+from llms.editor.endings import angles
 from llms.editor.endings.lines import LineCutter
 from llms.editor.lexing import CLOSERS, COMMENT, OPENERS, STRING, Line, brackets_in, indent_of, lex, squeezed, unmatched
 
@@ -19,7 +20,9 @@ class RestOfLine(LineCutter):
         self._before, self._unfinished = cursor.before, cursor.unfinished
         self._kind = self._kind_after(self._before)
         opener = max(map(self._before.rfind, OPENERS))
-        if self._kind and self._rest[0] in CLOSERS and opener >= 0:
+        whole = lex(cursor.language, f"{self._before}x{cursor.after}", self._unfinished).code
+        is_rest_in_literal = self._kind or whole[len(self._before) + 1 :].lstrip(" ").startswith(STRING)  # as in f"{█}"
+        if is_rest_in_literal and self._rest[0] in CLOSERS and opener >= 0:
             # Editors close brackets in comments and strings too. What is between them is then judged as code.
             self._before, self._unfinished, self._kind = self._before[opener:], "", ""
         code = lex(cursor.language, f"{self._before}x{cursor.after}", self._unfinished).code
@@ -41,6 +44,8 @@ class RestOfLine(LineCutter):
         cut = self._at_repeat(line, code, is_last)
         if cut is None and self._closing_quotes:
             cut = self._at_end_of_string(lead, line, is_last or bool(lexed.unfinished))
+        if cut is None and not self.line_start:
+            cut = angles.at_doubled_angle(self._code_before, code, self._code_after)
         if cut is None:
             cut = self._at_doubled_bracket(code)
         if cut is None and is_last and not self._kind and self._kind_after(lead + line) == COMMENT:
@@ -67,7 +72,11 @@ class RestOfLine(LineCutter):
         at = [at for at, character in enumerate(text) if not character.isspace()][-len(self._rest)]
         splits_a_word = text[at].isalnum() and text[at - 1 : at].isalnum()
         is_in_literal = at > 0 and code[at - 1] == code[at] and code[at] in (STRING, COMMENT)
-        if splits_a_word or (is_in_literal and not self._kind):
+        if (
+            splits_a_word
+            or (is_in_literal and not self._kind)
+            or angles.needs_own_closer(text[:at], self._cursor.after)
+        ):
             return None
         if is_last and self._closed_after and not self._kind and self._fits(code, code):
             return None
@@ -98,7 +107,10 @@ class RestOfLine(LineCutter):
                 yield bracket.start()
 
     def _fits(self, kept: str, whole: str) -> bool:
-        """Whether each bracket still has its partner, with this much of the line and then the suffix."""
+        """Whether each bracket still has its partner, with this much of the line and then the suffix.
+
+        In `f(g(█)`, the reply `a)` fits, since the suffix then closes `f(`. `a))` leaves it nothing to close.
+        """
         opened = "".join(bracket for bracket, _ in self._opened)
         left = unmatched(opened + self._brackets + kept + self._closed_after)
         return opened.startswith(left) and self._closed_below(whole) <= len(left) <= len(opened) - len(
@@ -115,7 +127,10 @@ class RestOfLine(LineCutter):
         return opened
 
     def _closed_below(self, whole: str) -> int:
-        """How many of them are left for later lines to close. The next line stands deeper than those."""
+        """How many of them are left for later lines to close. The next line stands deeper than those.
+
+        In `f(g(█),` above an indented argument, `f(` is left, so the reply may not close it.
+        """
         following = self._cursor.below[0] if self._cursor.below else ""
         starts_with_closer = following.lstrip().startswith(tuple(CLOSERS))
         inside = "".join(each for each, indent in self._opened if indent < indent_of(following) + starts_with_closer)
