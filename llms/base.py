@@ -148,6 +148,8 @@ class LLM:
             loading.require_architecture(config)
             if self._is_loading:  # an import alone may be for an image that has other packages and settings
                 loading.require_packages(config, self.settings.trust_remote_code)
+        if (asked := fim.FORMATS.get(self.settings.fim_format or "")) and description.tokenizer_spec:
+            formats.require_spelt(asked, formats.Evidence(description.has_marker, config["model_type"], ()))
         room.warn_of_memory(sizes, config, self.settings)
 
     # Loading

@@ -68,7 +68,7 @@ def describe(form: FimFormat) -> str:
 
 def _choose(config: ModelConfig, evidence: Evidence, known: Sequence[FimFormat], asked: str | None) -> FimFormat | None:
     if asked in fim.FORMATS:
-        return _require(fim.FORMATS[asked], evidence)
+        return require_spelt(fim.FORMATS[asked], evidence)
     possible = [each for each in known if evidence.spells(each)]
     certain = (
         *filter(evidence.spells, formats_of(config)),
@@ -81,7 +81,7 @@ def _choose(config: ModelConfig, evidence: Evidence, known: Sequence[FimFormat],
     return attrs.evolve(likeliest, is_assumed=any(_differs_in_order(each, likeliest) for each in possible))
 
 
-def _require(form: FimFormat, evidence: Evidence) -> FimFormat:
+def require_spelt(form: FimFormat, evidence: Evidence) -> FimFormat:
     if missing := next((each for each in form.markers.spellings if not evidence.has_token(each)), None):
         fitting = (*(each.name for each in fim.FORMATS.values() if evidence.spells(each)), fim.NO_FORMAT)
         message = f"The format {form.name} needs the token {missing}, which this model lacks; use {', '.join(fitting)}."

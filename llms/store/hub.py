@@ -89,18 +89,26 @@ class Hub(Source):
             return Path(_with_retries(huggingface_hub.hf_hub_download)(self.name, name, revision=self.version))
 
     def read(self, name: str, start: int, count: int) -> bytes:
-        """Asks for that range alone. If that fails, the whole file's download has the retries and says why."""
-        import huggingface_hub
-        from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
-
+        """Asks for that range alone. A mirror that cannot give ranges has the whole file fetched."""
+        data = None
         if not self._is_cached(name):
-            url = huggingface_hub.hf_hub_url(self.name, name, revision=self.version)
-            headers = build_hf_headers() | {"range": f"bytes={start}-{start + count - 1}"}
-            session = huggingface_hub.get_session()
-            with contextlib.suppress(Exception), session.stream("GET", url, headers=headers, timeout=30) as response:
-                if response.status_code == 206:
-                    return response.read()
-        return super().read(name, start, count)
+            with self._explained():
+                data = _with_retries(self._read_range)(name, start, count)
+        return super().read(name, start, count) if data is None else data
+
+    def _read_range(self, name: str, start: int, count: int) -> bytes | None:
+        import huggingface_hub
+        from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type: ignore[attr-defined]
+
+        url = huggingface_hub.hf_hub_url(self.name, name, revision=self.version)
+        headers = build_hf_headers() | {"range": f"bytes={start}-{start + count - 1}"}
+        with huggingface_hub.get_session().stream("GET", url, headers=headers, timeout=30) as response:
+            if response.status_code == 416:  # past the file's end
+                return b""
+            if response.is_error:
+                response.read()
+                hf_raise_for_status(response)
+            return response.read() if response.status_code == 206 else None
 
     def _is_cached(self, name: str) -> bool:
         import huggingface_hub

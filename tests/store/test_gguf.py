@@ -5,6 +5,7 @@ import json
 import re
 import shutil
 import subprocess
+import types
 
 import gguf
 import pytest
@@ -15,6 +16,7 @@ from hypothesis import strategies as st
 from configs.errors import ModelError
 from llms import LLM
 from llms.store.checkpoint import Checkpoint
+from llms.store.gguf import choice
 from llms.store.gguf import tokenizer as gguf_tokenizer
 from llms.store.gguf.header import read_header
 from llms.text.tokenizer import Tokenizer
@@ -159,6 +161,11 @@ def test_one_of_several_files_is_chosen_by_its_quantisation(tiny, repository, hu
     assert reply(f"{name}:Q4_K_M", **settings)
 
 
+def test_a_quantisation_may_be_named_with_its_makers_prefix():
+    source = types.SimpleNamespace(name="acme", gguf_files=["m-Q4_K_M.gguf", "m-UD-Q4_K_XL.gguf"])
+    assert choice.choose(source, "UD-Q4_K_XL") == choice.choose(source, "Q4_K_XL") == "m-UD-Q4_K_XL.gguf"
+
+
 def test_a_split_model_loads_from_its_folder_or_any_part_and_names_a_missing_one(tiny, repository):
     parts, settings = sorted((repository / "Q8_0").iterdir()), {"tokenizer": str(tiny("gpt2"))}
     assert reply(repository / "Q8_0", **settings) == reply(parts[0], **settings) == reply(parts[-1], **settings)
@@ -169,6 +176,7 @@ def test_a_split_model_loads_from_its_folder_or_any_part_and_names_a_missing_one
 
 def test_a_gguf_file_that_cannot_run_is_refused_from_its_header(tiny, tmp_path, hub):
     hub.models["acme/Other-GGUF"] = write_gguf(tiny("qwen2"), tmp_path / "other.gguf", "internlm2").parent
+    hub.failures["other.gguf"] = iter([(429, {"retry-after": "0"})])
     with pytest.raises(ModelError, match="not 'internlm2'"):
         reply("acme/Other-GGUF")
     assert not hub.fetched

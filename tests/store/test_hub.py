@@ -111,6 +111,7 @@ def test_a_folder_of_the_hubs_cache_goes_by_its_hub_id(folder, tmp_path):
         ({"model_type": "bert"}, "does not write text"),
         ({"quantization": {"group_size": 64, "bits": 4}, "quantization_config": {"bits": 4}}, "MLX"),
         ({"quantization_config": {"quant_method": "bitsandbytes"}}, "bitsandbytes extra"),
+        ({"quantization_config": {"quant_method": "compressed-tensors"}}, "pip install compressed-tensors"),
     ],
 )
 def test_a_model_that_cannot_run_is_refused_before_its_weights_are_fetched(folder, hub, config, message):
@@ -118,6 +119,13 @@ def test_a_model_that_cannot_run_is_refused_before_its_weights_are_fetched(folde
     hub.models["acme/unfit"] = folder
     with pytest.raises(ModelError, match=message):
         LLM.from_pretrained("acme/unfit")
+    assert "model.safetensors" not in hub.fetched
+
+
+def test_a_format_that_does_not_fit_is_refused_before_the_weights_are_fetched(folder, hub):
+    hub.models["acme/unmarked"] = folder
+    with pytest.raises(ValueError, match="needs the token <fim_prefix>"):
+        LLM.from_pretrained("acme/unmarked", fim_format="mellum")
     assert "model.safetensors" not in hub.fetched
 
 

@@ -89,6 +89,8 @@ def require_packages(config: Mapping[str, Any], trust_remote_code: bool) -> None
         advice = "it brings its own code, which --trust-remote-code runs"
         raise ModelError(f"transformers does not know the model type {kind!r}; {advice}.")
     method = (config.get("quantization_config") or {}).get("quant_method")
+    if method == "compressed-tensors" and not importlib.util.find_spec("compressed_tensors"):
+        raise ModelError("A compressed-tensors checkpoint needs its package: pip install compressed-tensors.")
     if method in _QUANTISERS and not importlib.util.find_spec(_QUANTISERS[method][1]):
         extra = _QUANTISERS[method][0]
         raise ModelError(

@@ -50,6 +50,7 @@ def choose(source: Source, asked: str) -> str:
     labels = _labels(sorted(models))
     wanted = stem_of(asked).lower()
     found = [stem for stem, label in labels.items() if not asked or wanted in (stem.lower(), label.lower())]
+    found = found or [stem for stem in labels if stem.lower().endswith(f"-{wanted}")]  # as in UD-Q4_K_XL
     if len(found) == 1:
         return models[found[0]]
     problem = f"has no GGUF model that is just {asked}" if asked else "has several GGUF models"
