@@ -66,7 +66,8 @@ def _variants(
         label, own = precision, dict(options)
         for name, is_on in zip(switches, states, strict=True):
             label += f", {name} {'on' if is_on else 'off'}"
-            own[_SWITCHES[name]] = is_on if name != "confidence" else confidence if is_on else 0.0
+            on, off = (confidence, 0.0) if name == "confidence" else (True, False)
+            own[_SWITCHES[name]] = on if is_on else off
         yield label, own
 
 

@@ -20,6 +20,8 @@ class Document:
     """None for a buffer that has no file."""
     text: str = attrs.field(converter=whole_text)
     encoding: str
+    uri: str = ""
+    """The editor's own name for it, which may be a link's."""
 
     def apply(self, change: types.TextDocumentContentChangeEvent) -> None:
         if isinstance(change, types.TextDocumentContentChangePartial):

@@ -20,8 +20,10 @@ class Notices:
     def inform(self, message: str) -> None:
         self._server.window_show_message(types.ShowMessageParams(types.MessageType.Info, message))
 
-    def warn(self, message: str) -> None:
-        self._server.window_show_message(types.ShowMessageParams(types.MessageType.Warning, message))
+    def warn_once(self, message: str) -> None:
+        if message not in self._shown_at:
+            self._shown_at[message] = time.monotonic()
+            self._server.window_show_message(types.ShowMessageParams(types.MessageType.Warning, message))
 
     def report_error(self, message: str) -> None:
         """Not at every keystroke."""

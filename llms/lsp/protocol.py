@@ -29,7 +29,7 @@ def serve_editor(server: str | LocalServer, key: str | None, options: Mapping[st
     logging.getLogger("pygls").setLevel(logging.ERROR)  # it would log each message that tabstop has no use for
     language_server = LanguageServer("tabstop", llms.__version__, protocol_cls=_Protocol)
     protocol, notices = cast(_Protocol, language_server.protocol), Notices(language_server)
-    protocol.documents, protocol.folders = {}, Workspace(notices.warn)
+    protocol.documents, protocol.folders, protocol.notices = {}, Workspace(notices.warn_once), notices
     protocol.suggester = Suggester(Connection(server, key, notices), protocol.folders, notices, options)
     try:
         language_server.start_io()
@@ -42,6 +42,7 @@ class _Protocol(LanguageServerProtocol):
 
     documents: dict[str, Document]
     folders: Workspace
+    notices: Notices
     suggester: Suggester
 
     @lsp_method(types.INITIALIZE)
@@ -58,6 +59,8 @@ class _Protocol(LanguageServerProtocol):
 
     @lsp_method(types.INITIALIZED)
     def lsp_initialized(self, _: types.InitializedParams) -> None:
+        if self.folders.is_empty:
+            self.notices.inform("The editor names no project folder, so suggestions see only the open file.")
         self.suggester.prepare()
 
     @lsp_method(types.WORKSPACE_DID_CHANGE_WORKSPACE_FOLDERS)
@@ -71,7 +74,7 @@ class _Protocol(LanguageServerProtocol):
     def lsp_text_document__did_open(self, params: types.DidOpenTextDocumentParams) -> None:
         self._close(uri := params.text_document.uri)
         path, encoding = next(iter(_paths([uri])), None), self.server_capabilities.position_encoding
-        document = self.documents[uri] = Document(path, params.text_document.text, encoding or "utf-16")
+        document = self.documents[uri] = Document(path, params.text_document.text, encoding or "utf-16", uri)
         self.folders.put_buffer(document)
         self.suggester.prepare(document)
 

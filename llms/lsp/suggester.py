@@ -7,7 +7,7 @@ from typing import Any
 import attrs
 
 from configs.errors import TabstopError
-from llms.editor.repository import is_secret_name
+from llms.editor.repository import holds_a_key, is_secret_name
 from llms.lsp.connection import Connection
 from llms.lsp.document import Document
 from llms.lsp.notices import Notices
@@ -40,6 +40,7 @@ class Suggester:
         self._cancel_request()
         self._request = document, asyncio.current_task()
         if _holds_secrets(document):
+            self._notices.warn_once(f"{self._workspace.name_of(document)} may hold secrets, so it gets no suggestions.")
             return ""
         self._stop_preparing()  # what it has done stays cached
         try:
@@ -85,4 +86,4 @@ class Suggester:
 
 
 def _holds_secrets(document: Document) -> bool:
-    return document.path is not None and is_secret_name(document.path.name)
+    return is_secret_name(document.uri) or is_secret_name(str(document.path or "")) or holds_a_key(document.text)

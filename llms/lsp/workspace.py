@@ -26,6 +26,10 @@ class Workspace:
         self._worker = concurrent.futures.ThreadPoolExecutor(1, "tabstop-workspace")
         self._read_by = 0.0
 
+    @property
+    def is_empty(self) -> bool:
+        return not self._repositories
+
     def add_folder(self, folder: Path) -> None:
         if folder in self._repositories:
             return

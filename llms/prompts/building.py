@@ -5,7 +5,7 @@ import attrs
 from configs.errors import InvalidValueError
 from configs.generation import GenerationOptions
 from configs.request import Editor, Owner, Priority, Request
-from llms.editor import fitting
+from llms.editor import fitting, languages
 from llms.editor.cursor import Cursor
 from llms.editor.endings import editor_filters
 from llms.editor.endings.doubt import WholeWords
@@ -48,7 +48,11 @@ class PromptBuilder:
 
     def _for_editor(self, request: Request, editor: Editor) -> Prompt:
         cursor = self._cursor(request)
-        stops = self.layout.repository_format.stops
+        prompt = self._as_laid_out(request, editor) or self._fitted(request, editor)
+        # A model that has seen many files under their paths tends to start another.
+        paths = {each.path for each in prompt.passages} | ({editor.path} if prompt.passages and editor.path else set())
+        headers = sorted(f"\n\n{languages.comment_for(path).format(path)}\n" for path in paths)
+        stops = (*self.layout.repository_format.stops, *headers)
 
         def endings() -> list[TextFilter]:
             return [
@@ -56,7 +60,6 @@ class PromptBuilder:
                 *editor_filters(editor, cursor, may_doubt=request.options.min_confidence > 0),
             ]
 
-        prompt = self._as_laid_out(request, editor) or self._fitted(request, editor)
         return attrs.evolve(prompt, is_fitted=True, endings=endings)
 
     def _as_laid_out(self, request: Request, editor: Editor) -> Prompt | None:

@@ -38,6 +38,12 @@ def test_it_shows_and_accepts_suggestions_and_outlasts_the_server(root, tmp_path
         assert editor.save() == accepted
         assert DEFINITION in (tmp_path / "prompts").read_text()
 
+        editor.type("oearly = area_o")
+        editor.wait_for("early = area_of_ring(inner, outer)")
+        editor.type_at_once("f_r\t")  # before the next suggestion can come
+        accepted += "early = area_of_ring(inner, outer)\r\nprint(size)\r\n"
+        assert editor.save() == accepted
+
         editor.type("oagain = ar")
         (keeper,) = keepers()
         for process in keeper.children(recursive=True):

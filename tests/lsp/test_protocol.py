@@ -56,8 +56,12 @@ def test_unsaved_buffers_come_first_and_secret_ones_stay_at_home(root, recorder)
         editor.open("main.py", IMPORT)
         editor.open("shapes.py", "")
         editor.change("shapes.py", text="def area_of_ring(unsaved):\n    pass\n")
-        editor.open(".env", "area_of_ring = hunter2\n")
-        assert editor.items(".env", 1, 0) == []
+        (root / ".env.local").symlink_to(root / "prod")
+        for name in (".env", ".env.local", "secrets/prod.yaml", ".git-credentials", "deploy_key"):
+            key = "-----BEGIN OPENSSH PRIVATE" + " KEY-----\n" + "abcd" * 16
+            editor.open(name, "area_of_ring = hunter2\n" + key * (name == "deploy_key"))
+            assert editor.items(name, 1, 0) == editor.items(name, 1, 0) == []
+        assert ["may hold secrets" in each["message"] for each in editor.sent("window/showMessage")] == [True] * 5
         assert ("unsaved" in passages(), DEFINITION in passages()) == (True, False)
         editor.notify("textDocument/didClose", textDocument=editor.document("shapes.py"))
         assert ("unsaved" in passages(), DEFINITION in passages()) == (False, True)

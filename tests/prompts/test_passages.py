@@ -6,9 +6,11 @@ from pathlib import Path
 
 import pytest
 
+from configs.request import Editor, Passage
 from llms import LLM
 from tests.support import checkpoints
 from tests.support import vocabularies as v
+from tests.support.forcing import forced
 from tests.support.http import serving
 from tests.support.projects import DEFINITION, IMPORT, SHAPES, write_files
 from tests.support.waiting import wait_until
@@ -115,3 +117,30 @@ def test_typing_keeps_the_cache_and_better_passages_take_over_once_they_are_in_i
     swapped = wait_until(has_the_best_after_a_pause, seconds=30)
     assert swapped["timings"]["prompt_n"] <= 4
     assert swapped["tokens_evaluated"] <= 1000
+
+
+@pytest.mark.parametrize("opens_it", [True, False])
+def test_a_cached_passage_of_the_file_goes_when_the_cursor_enters_it(real, opens_it):
+    filler, old = "".join(f"value_{n} = {n}\n" for n in range(400)), "def fee(weight):\n    return OLD_RATE\n"
+    own, other = {"path": "fees.py", "text": old, "line": 401}, {"path": "other.py", "text": "a = 1\n", "line": 1}
+    asked = ASKED | {"path": "fees.py", "cache_salt": f"fees {opens_it}"}
+    if opens_it:
+        real.ok("/infill", input_prefix=filler + old + filler, passages=[own, other], **asked | {"max_tokens": 0})
+    else:
+        around = {"input_prefix": filler, "input_suffix": f"\n{old}", "fill_in_the_middle": False}
+        assert own in real.ok("/infill", **around, passages=[own, other], **asked)["passages"]
+    inside = real.ok("/infill", input_prefix=f"{filler}def fee(weight):\n    return ", passages=[other], **asked)
+    assert (inside["passages"], "OLD_RATE" in shown(real, inside)) == ([other], False)
+
+
+def test_the_first_passages_do_not_void_the_cache_either(small):
+    above = "".join(f"unrelated_{name}()\n" for name in "abcdefgh")
+    assert small.ok("/infill", input_prefix=above, cache_salt="first", **ASKED)["passages"] == []
+    reply = small.ok("/infill", input_prefix=above + IMPORT, cache_salt="first", **ASKED)
+    assert reply["passages"] == [] != small.ok("/infill", input_prefix=above + IMPORT, **ASKED)["passages"]
+
+
+def test_a_reply_ends_where_it_starts_a_file_that_it_was_shown(gpt2):
+    editor = Editor(passages=(Passage("shapes.py", SHAPES, 1),))
+    stream = forced(gpt2, "size = ", "", "1\n\n# shapes.py\nimport math", editor=editor)
+    assert "".join(event.text for event in stream) == "1"

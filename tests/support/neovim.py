@@ -43,6 +43,10 @@ class Neovim:
         for character in text:
             extras.run(*self._tmux, "send-keys", "-l", character)
 
+    def type_at_once(self, text):
+        extras.run(*self._tmux, "send-keys", "-l", text)
+        time.sleep(0.3)
+
     def press(self, key):
         extras.run(*self._tmux, "send-keys", key)
         time.sleep(0.3)  # or Escape and the next key would pass for one key with Alt

@@ -53,11 +53,11 @@ class WholeWords(Cutter):
         for line in finished:
             lexed = lex(cursor.language, line, unfinished)
             code, unfinished = f"{code}{lexed.code}{COMMENT}", lexed.unfinished
-        # Some lexers see a string only once it is closed.
+        # Would one more letter be in a string? The quote after it is for lexers that see only closed strings.
         probed = lex(cursor.language, f"{last}x'", unfinished).code[: len(last) + 1]
         code = (code + probed)[len(cursor.before) :]
         if not code.strip(STRING + COMMENT) and self._starts_in_a_literal():
-            code = text
+            code = text  # as in `# It counts █`, where the reply may stay inside but its brackets must pair
         elif code.endswith(STRING) or lex(cursor.language, last, unfinished).unfinished:
             return False
         return not unmatched(code).lstrip(CLOSERS)

@@ -9,6 +9,7 @@ import numpy as np
 
 from llms.editor import languages
 from llms.editor.languages import Language
+from llms.editor.repository.source_file import bare_lines
 
 LINES_ABOVE, LINES_BELOW = 6, 3
 
@@ -50,7 +51,8 @@ class Query:
     def fingerprint(self) -> tuple[np.ndarray, np.ndarray]:
         """The hash and the length of each near line. Comments are left out, since many files start with the same."""
         lines = {*self.lines_above, *self.lines_below}
-        lines = {line for line in lines if not line.startswith(_COMMENT_STARTS)} or lines
+        code = {line for line in lines if not line.startswith(_COMMENT_STARTS)} or lines
+        lines = set(bare_lines("\n".join(code)))
         return np.fromiter(map(hash, lines), np.int64), np.fromiter(map(len, lines), np.int64)
 
 

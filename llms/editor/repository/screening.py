@@ -10,15 +10,19 @@ LARGEST_FILE = 1 << 20
 _FOREIGN_FOLDERS = {"node_modules", "bower_components", "site-packages", "venv", "__pycache__", "dist", "secrets"}
 _GENERATED_NAME = re.compile(r"[.-](?:min|bundle|generated|designer|freezed|g|pb)\.\w+\Z|_pb2(?:_grpc)?\.pyi?\Z")
 _GENERATED_HEADER = re.compile(
-    r"(?im)@generated|do not (?:edit|modify)|(?:auto(?:matically)?|machine)[- ]?generated"
-    r"|this (?:file|code) (?:is|was) generated|^\W*(?:code )?generated (?:by|from|with)"
+    r"(?im)^[ \t]*[#/*\"';<%-]\W*(?:"  # a comment, or the start of a docstring
+    r"(?:code |auto-?|automatically |machine-)?generated(?: by| from| with| file| code|\W*$)"
+    r"|.*(?:@generated|\b(?:file|code) (?:is|was|has been) (?:[a-z]+[ -]?)?generated"
+    r"|do not (?:edit|modify)(?! (?!this|it\b|by|manually|directly)\w)))"
 )
 _HEADER_CHARACTERS = 1500
 _LONGEST_MEAN_LINE, _LONGEST_LINE = 200, 5000
 
 _SECRET_NAME = re.compile(
     r"(?:^|\.)env(?:rc)?\Z|^\.env\b|\.(?:pem|key|p12|pfx|tfvars)\Z|^id_(?:rsa|dsa|ecdsa|ed25519)|^\.(?:net|npm|pypi)rc"
-    r"|^\.?(?:secrets?|credentials|api_?keys?|local_settings|wp-config)(?:\.|\Z)"
+    r"|^\.git-credentials|^\.pgpass|^(?:local_settings|wp-config)\."
+    # In other languages such a file is mostly code that handles secrets.
+    r"|^\.?(?:secrets?|credentials|api_?keys?)(?:\.\w+)?(?<!\.go|\.rs|\.ts|\.rb|\.cs|\.kt)(?<!\.java)\Z"
 )
 # Each starts with fixed text, which makes a search of a whole file quick.
 _SECRETS = tuple(
@@ -37,10 +41,17 @@ _SECRETS = tuple(
         ),
     )
 )
-# In lower case: a long word of letters and digits, given to a name that says what it is.
-_ASSIGNED_SECRETS = tuple(
-    re.compile(name + r"""["']? ?:?[=:] ?["'](?=[^"'\s]*\d)(?=[^"'\s]*[a-z])[^"'\s]{20,200}["']""")
-    for name in (r"secret(?:_?(?:access_?)?key)?", "password", r"api_?key", r"token(?<=_token)")
+# In lower case: a long word of letters and digits, given to a name that says what it is, or standing in a URL.
+_ASSIGNMENT = r"""["']?(?: ?: ?&?\w+)?[ \t]*(?::?=>?|[: \t])[ \t]*[a-z]?["']"""
+_RANDOM_WORD = r"(?=[a-z]*\d)(?=\d*[a-z])[a-z\d]{20}"
+_LONG_LITERAL = r"""(?=[^"'\s]*\d)(?=[^"'\s]*[a-z])[^"'\s]{20,200}["']"""
+_ASSIGNED_SECRETS = (
+    *(
+        re.compile(f"{name}(?:{_ASSIGNMENT}{_LONG_LITERAL}|={_RANDOM_WORD})")
+        for name in (r"secret(?:_?(?:access_?)?key)?", r"passw(?:or)?d", r"api_?key")
+    ),
+    re.compile(rf"token(?:{_ASSIGNMENT}|=)[\w.-]{{0,30}}?{_RANDOM_WORD}"),  # a lexer's tokens can be long too
+    re.compile(rf"://[\w.-]*:{_RANDOM_WORD}\w*@"),
 )
 
 
@@ -55,7 +66,13 @@ def is_source_name(name: str) -> bool:
 
 
 def is_secret_name(path: str) -> bool:
-    return _SECRET_NAME.search(PurePosixPath(path).name.lower()) is not None
+    place = PurePosixPath(path.lower())
+    return place.parent.name in ("secrets", ".ssh") or _SECRET_NAME.search(place.name) is not None
+
+
+def holds_a_key(text: str) -> bool:
+    """A private key, or a token of a known kind."""
+    return any(each.search(text) for each in _SECRETS)
 
 
 def is_source_text(text: str) -> bool:
@@ -68,4 +85,4 @@ def is_source_text(text: str) -> bool:
 
 def _holds_a_secret(text: str) -> bool:
     lower = text.lower()
-    return any(each.search(text) for each in _SECRETS) or any(each.search(lower) for each in _ASSIGNED_SECRETS)
+    return holds_a_key(text) or any(each.search(lower) for each in _ASSIGNED_SECRETS)

@@ -10,6 +10,13 @@ import numpy as np
 from configs.request import Passage
 from llms.editor import languages
 
+_FORMATTING = str.maketrans("", "", " \t\"',;")
+
+
+def bare_lines(text: str) -> list[str]:
+    """Without what a formatter changes, so that a file is still known when its buffer has been through one."""
+    return text.translate(_FORMATTING).split("\n")
+
 
 class SourceFile:
     """Lines count from 0. They are cut from the text when asked for, since a string for each takes twice the memory."""
@@ -23,7 +30,7 @@ class SourceFile:
         lines = self.text.split("\n")[:-1]
         self.line_count = len(lines)
         self._starts = array.array("i", itertools.accumulate((len(line) + 1 for line in lines), initial=0))
-        distinct = set(map(str.strip, lines))
+        distinct = set(bare_lines(self.text))
         self._line_hashes = np.sort(np.fromiter(map(hash, distinct), np.int64))
         self.distinct_characters = sum(map(len, distinct))
 
@@ -48,6 +55,6 @@ class SourceFile:
         return self._defining_lines[bisect.bisect_left(self._defining_lines, first) :]
 
     def has_lines(self, hashes: np.ndarray) -> np.ndarray:
-        """For the hash of each stripped line, whether the file has that line."""
+        """For the hash of each bare line, whether the file has that line."""
         places = np.searchsorted(self._line_hashes, hashes) % len(self._line_hashes)
         return np.asarray(self._line_hashes[places] == hashes)

@@ -31,9 +31,10 @@ def test_the_place_of_the_cursor_is_never_retrieved(read, path, is_edited):
     repository, chance, found = read(REAL), random.Random(0), 0
     for hole in cut_holes(REAL, 60, True, None, seed=len(path)):
         above, below = hole.prefix.split("\n"), hole.suffix.split("\n")
-        if is_edited:  # since it was saved, and sent by a client that keeps only near lines
+        if is_edited:  # and formatted since it was saved, and sent by a client that keeps only near lines
             above = [*above[-100:-1], *(f"added_{n} = {n}" for n in range(chance.randrange(12))), above[-1]]
             below = ["", *below[chance.randrange(1, 4) : 64]]
+            above, below = ([line.replace("'", '"').replace(", ", ",") for line in side] for side in (above, below))
         passages = repository.passages("\n".join(above), "\n".join(below), path.format(hole.path))
         assert (hole.path, line_of(hole)) not in set(places(passages))
         found += bool(passages)
