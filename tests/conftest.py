@@ -1,6 +1,7 @@
 import functools
 import os
 import shutil
+import signal
 import tempfile
 
 import hypothesis
@@ -12,6 +13,8 @@ os.environ.update(BENTOML_HOME=HOME, BENTOML_DO_NOT_TRACK="true")
 for name in [name for name in os.environ if name.startswith("TABSTOP_")]:
     del os.environ[name]
 os.environ["TABSTOP_DEVICE"] = "cpu"  # the GPU tests ask for theirs by name
+# A shell starts a background job with Ctrl+C ignored, and the servers under test would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 hypothesis.settings.load_profile("seeded")
