@@ -2,16 +2,21 @@
 
 from typing import ClassVar
 
+import attrs
+
 from configs.base import ModelConfig
 from configs.llama import LlamaConfig
-from llms.backends.decoder import Decoder, DecoderShape, Layer, Linear, NotNativeError, Rotary
+from llms.backends.decoder import Decoder, DecoderShape, Layer, Linear
 from llms.base import LLM
 from llms.store.checkpoint import Checkpoint, Config
+from llms.store.experts import read_experts
+from llms.store.rotary import read_rotary
 
 
 class Llama(LLM):
     config: ModelConfig = LlamaConfig()
     tied_by_default: ClassVar[bool] = False
+    default_rope_base: ClassVar[float] = 10000.0
 
     def read_decoder(self, checkpoint: Checkpoint) -> Decoder:
         shape = self.read_shape(checkpoint.config)
@@ -40,20 +45,26 @@ class Llama(LLM):
             epsilon=config.get("rms_norm_eps", 1e-6),
             activation=config.get("hidden_act", "silu"),
             gated=True,
-            rotary=_read_rotary(config, head_size),
+            rotary=read_rotary(config, head_size, self.default_rope_base),
         )
 
     def read_layer(self, checkpoint: Checkpoint, shape: DecoderShape, block: str) -> Layer:
         def linear(name: str) -> Linear:
             return checkpoint.linear(f"{block}.{name}", bias=self.has_bias(checkpoint.config, name))
 
-        return Layer(
+        layer = Layer(
             attention_norm=checkpoint.norm(f"{block}.input_layernorm", bias=shape.norm == "layer"),
             query=linear("self_attn.q_proj"),
             key=linear("self_attn.k_proj"),
             value=linear("self_attn.v_proj"),
             output=linear("self_attn.o_proj"),
             mlp_norm=checkpoint.norm(f"{block}.post_attention_layernorm", bias=shape.norm == "layer"),
+        )
+        if shape.mixture:
+            router, experts = read_experts(checkpoint, block, shape.mixture.experts)
+            return attrs.evolve(layer, router=router, experts=experts)
+        return attrs.evolve(
+            layer,
             gate=linear("mlp.gate_proj") if shape.gated else None,
             up=linear("mlp.up_proj" if shape.gated else "mlp.c_fc"),
             down=linear("mlp.down_proj" if shape.gated else "mlp.c_proj"),
@@ -61,16 +72,3 @@ class Llama(LLM):
 
     def has_bias(self, config: Config, layer: str) -> bool:
         return bool(config.get("mlp_bias" if layer.startswith("mlp.") else "attention_bias"))
-
-
-def _read_rotary(config: Config, head_size: int) -> Rotary:
-    """Older configs have `rope_theta` and `rope_scaling`, and newer ones `rope_parameters`."""
-    rope = {"rope_theta": config.get("rope_theta", 10000.0)} | (
-        config.get("rope_scaling") or config.get("rope_parameters") or {}
-    )
-    kind = rope.get("rope_type") or rope.get("type") or "default"
-    if kind not in ("default", "linear"):
-        raise NotNativeError(f"rotary scaling of the type {kind!r}")
-    if rope.get("partial_rotary_factor", config.get("partial_rotary_factor")) not in (None, 1):
-        raise NotNativeError("partial_rotary_factor")
-    return Rotary(head_size, rope["rope_theta"], scaling_factor=rope["factor"] if kind == "linear" else 1.0)

@@ -1,9 +1,11 @@
 """What every family must do, checked against transformers."""
 
 import argparse
+import shutil
 from pathlib import Path
 
 import pytest
+import safetensors.torch
 import torch
 
 import llms
@@ -34,14 +36,14 @@ def test_family_is_recognised_and_matches_transformers(tiny, name):
 
 
 @pytest.mark.parametrize(("precision", "tolerance"), [("float16", 0.002), ("int8", 0.04)])
-@pytest.mark.parametrize("name", ["starcoder", "gptj", "llama"])
+@pytest.mark.parametrize("name", ["starcoder", "gptj", "llama", "qwen3-many-experts"])
 def test_narrow_precisions_stay_close_and_ignore_chunks_and_threads(tiny, name, precision, tolerance):
     expected = checkpoints.reference(tiny(name))(torch.tensor([IDS])).logits[0]
     results = []
     for threads, chunk in ((1, 96), (3, 1), (2, 7)):
         with LLM.from_pretrained(tiny(name), precision=precision, threads=threads) as llm:
             results.append(all_logits(llm.backend, IDS, chunk))
-    assert 0 < (results[0] - expected).norm() / expected.norm() < tolerance
+    assert 0 < checkpoints.relative_error(name, results[0], expected) < tolerance
     assert torch.equal(results[0], results[1])
     assert torch.equal(results[0], results[2])
 
@@ -79,6 +81,14 @@ def test_older_configs_spell_rotary_settings_differently(tiny, tmp_path):
     )
     with LLM.from_pretrained(folder) as old, LLM.from_pretrained(tiny("llama")) as new:
         assert torch.equal(all_logits(old.backend, IDS), all_logits(new.backend, IDS))
+
+
+@pytest.mark.parametrize("name", ["qwen3-moe", "mixtral"])
+def test_experts_may_be_saved_as_transformers_holds_them(tiny, tmp_path, name):
+    folder, reference = shutil.copytree(tiny(name), tmp_path / "stacked"), checkpoints.reference(tiny(name))
+    assert any(key.endswith("gate_up_proj") for key in reference.state_dict())
+    safetensors.torch.save_file(reference.state_dict(), folder / "model.safetensors")
+    assert checkpoints.reply(folder, backend="native") == checkpoints.reply(tiny(name))
 
 
 def test_a_family_refuses_another_familys_checkpoint(tiny):

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Literal
 
 import attrs
 
 from configs.errors import ModelError
 from llms.aliases import also_called
+from llms.backends.rotary_scaling import Llama3Bands, Yarn
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -56,7 +57,26 @@ class Rotary:
     interleaved: bool = False
     """Pairs features 2i and 2i + 1, and not i and i + size / 2."""
     scaling_factor: float = 1.0
-    """Linear scaling: positions are divided by it."""
+    """Positions are divided by it."""
+    bands: Yarn | Llama3Bands | None = None
+    """Which frequencies are scaled. By default all are."""
+    amplitude: float = 1.0
+    """Rotated features are multiplied by it."""
+
+
+@attrs.frozen(kw_only=True)
+class Mixture:
+    """A mixture of experts in place of each layer's MLP."""
+
+    experts: int
+    chosen: int
+    """For each token."""
+    normalises: bool
+    """The chosen experts' weights add up to one. Otherwise all experts' do."""
+
+    def __attrs_post_init__(self) -> None:
+        if not 1 <= self.chosen <= self.experts:
+            raise ModelError(f"The model's config.json chooses {self.chosen} of {self.experts} experts.")
 
 
 @attrs.frozen(kw_only=True)
@@ -68,6 +88,7 @@ class DecoderShape:
     key_heads: int
     head_size: int
     mlp_width: int
+    """In a mixture, that of each expert."""
     context_length: int
     norm: Literal["layer", "rms"]
     epsilon: float
@@ -79,6 +100,7 @@ class DecoderShape:
     """How many positions a token sees, itself included."""
     sensitive_head: bool = False
     """The last hidden state has outliers, so the head stays in 16 bits at int8."""
+    mixture: Mixture | None = None
 
     def __attrs_post_init__(self) -> None:
         if min(self.vocab_size, self.width, self.layers, self.key_heads, self.head_size, self.context_length) < 1:
@@ -91,7 +113,8 @@ class DecoderShape:
     @property
     def layer_weights(self) -> int:
         attention = 2 * (self.heads + self.key_heads) * self.head_size
-        return self.layers * self.width * (attention + (3 if self.gated else 2) * self.mlp_width)
+        mlps = (self.mixture.experts if self.mixture else 1) * (3 if self.gated else 2) * self.mlp_width
+        return self.layers * self.width * (attention + mlps)
 
 
 @attrs.frozen
@@ -119,7 +142,16 @@ class Norm:
 
 
 @attrs.frozen(kw_only=True)
+class MLP:
+    up: Linear
+    down: Linear
+    gate: Linear | None = None
+
+
+@attrs.frozen(kw_only=True)
 class Layer:
+    """It has `up` and `down`, or in a mixture `router` and `experts`."""
+
     attention_norm: Norm
     query: Linear
     key: Linear
@@ -127,11 +159,19 @@ class Layer:
     output: Linear
     mlp_norm: Norm | None
     """None for a parallel residual: the MLP then reads what attention read."""
-    up: Linear
-    down: Linear
+    up: Linear | None = None
+    down: Linear | None = None
     gate: Linear | None = None
+    router: Linear | None = None
+    experts: Sequence[MLP] = ()
     score_scale: float | None = None
     """By default, one over the root of the head size."""
+    head_norms: tuple[Norm, Norm] | None = None
+    """QK-norm: an RMSNorm of each query head and one of each key head, before RoPE."""
+
+    @property
+    def mlps(self) -> Sequence[MLP]:
+        return [MLP(up=self.up, down=self.down, gate=self.gate)] if self.up and self.down else self.experts
 
 
 @attrs.frozen(kw_only=True)
@@ -143,6 +183,7 @@ class Decoder:
 
     shape: DecoderShape
     embedding: Tensor
+    embedding_scale: float = 1.0
     position_embedding: Tensor | None = None
     read_layer: Callable[[int], Layer]
     final_norm: Norm
@@ -166,13 +207,18 @@ class Decoder:
             "value": (keys, shape.width),
             "output": (shape.width, queries),
             "mlp_norm": (shape.width,),
-            "up": (shape.mlp_width, shape.width),
-            "gate": (shape.mlp_width, shape.width),
-            "down": (shape.width, shape.mlp_width),
+            "router": (len(layer.mlps), shape.width),
         }
-        for name, size in sizes.items():
-            if part := getattr(layer, name):
-                _expect(f"{name} of layer {index}", part, *size)
+        expanding = (shape.mlp_width, shape.width)
+        mlp_sizes = {"up": expanding, "gate": expanding, "down": expanding[::-1]}
+        for name, size in (sizes | mlp_sizes).items():
+            for owner in layer.mlps if name in mlp_sizes else [layer]:
+                if part := getattr(owner, name):
+                    _expect(f"{name} of layer {index}", part, *size)
+        for norm in layer.head_norms or ():
+            _expect(f"QK-norm of layer {index}", norm, shape.head_size)
+        if len(layer.mlps) != (count := shape.mixture.experts if shape.mixture else 1):
+            raise _mismatch(f"list of MLPs of layer {index}", (len(layer.mlps),), (count,))
         return layer
 
 

@@ -6,6 +6,7 @@ import threading
 
 import numpy as np
 import pytest
+import safetensors.torch
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
@@ -19,7 +20,9 @@ from llms.backends.native.packing import pack
 from llms.backends.native.pool import Pool
 from llms.backends.native.stages import StageWriter
 from llms.engine import rows
-from tests.support import PROJECT
+from tests.support import PROJECT, checkpoints
+from tests.support.checkpoints import IDS
+from tests.support.engines import all_logits
 
 ACTIVATIONS = {
     Activation.NONE: lambda x: x,
@@ -77,6 +80,21 @@ def test_passes_over_logits_match_numpy(size, count, with_ties):
     assert rows.all_finite(row)
     row[count % size] = torch.nan
     assert not rows.all_finite(row)
+
+
+def test_an_expert_that_no_token_chose_is_not_read(tmp_path, monkeypatch):
+    monkeypatch.setattr("llms.engine.loop.Engine.warm_up", lambda *_: None)  # its tokens would choose others
+    folder = checkpoints.build("qwen3-many-experts", tmp_path / "model", num_hidden_layers=1)
+    routed = checkpoints.reference(folder)(torch.tensor([IDS[:3]]), output_router_logits=True)
+    chosen = set(routed.router_logits[0].topk(5).indices.flatten().tolist())
+    tensors = safetensors.torch.load((folder / "model.safetensors").read_bytes())
+    for name in (name for name in tensors if ".experts." in name and int(name.split(".")[5]) not in chosen):
+        tensors[name].fill_(torch.nan)
+    assert any(tensor.isnan().any() for tensor in tensors.values())
+    safetensors.torch.save_file(tensors, tmp_path / "broken")
+    (tmp_path / "broken").replace(folder / "model.safetensors")
+    with LLM.from_pretrained(folder, precision="float32") as llm:
+        torch.testing.assert_close(all_logits(llm.backend, IDS[:3]), routed.logits[0], atol=1e-4, rtol=0)
 
 
 def test_two_models_run_at_once(tiny):

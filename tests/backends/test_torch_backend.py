@@ -72,7 +72,7 @@ def test_out_of_memory_fails_only_the_request_that_caused_it(tiny):
         ("gpt2", {"device": "npu"}, "pip install torch-npu"),
         ("gpt2", {"device": "cuda", "backend": "native"}, "only on a CPU"),
         ("gpt2", {"precision": "bfloat16"}, "not bfloat16"),
-        ("llama-yarn", {"backend": "native"}, "does not implement rotary scaling of the type 'yarn'"),
+        ("qwen3-moe-sparse", {"backend": "native"}, "does not implement experts in only some layers"),
     ],
 )
 def test_what_cannot_be_honoured_is_refused(tiny, name, settings, message):
@@ -97,7 +97,7 @@ def test_an_nvidia_card_that_torch_cannot_use_gets_a_warning(monkeypatch, tmp_pa
 
 def test_no_kernel_is_fetched_from_the_hub(tiny, monkeypatch):
     monkeypatch.delenv("USE_HUB_KERNELS", raising=False)
-    with LLM.from_pretrained(tiny("mixtral")) as llm:
+    with LLM.from_pretrained(tiny("mixtral"), backend="torch") as llm:
         assert not llm.backend.model.use_kernels
 
 

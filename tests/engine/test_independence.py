@@ -31,7 +31,11 @@ def test_on_a_scripted_backend(pages, visits, step_tokens):
             assert choices is None or outcome(choices) == outcome(quiet.run(visit["ids"], **visit["options"]))
 
 
-@pytest.fixture(scope="module", params=[("qwen2", "float16"), ("starcoder", "int8"), ("gptj", "float32")], ids=str)
+@pytest.fixture(
+    scope="module",
+    params=[("qwen2", "float16"), ("starcoder", "int8"), ("gptj", "float32"), ("qwen3-many-experts", "int8")],
+    ids=str,
+)
 def native_pair(request, tiny):
     name, precision = request.param
     with (

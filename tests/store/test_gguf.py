@@ -45,12 +45,15 @@ def write_gguf(folder, path, architecture, fused=False, split_max_tensors=0):
     writer.add_layer_norm_rms_eps(1e-6)
     if rope := getattr(config, "rope_parameters", None):
         writer.add_rope_freq_base(rope["rope_theta"])
-        if rope["rope_type"] == "linear":
-            writer.add_rope_scaling_type(gguf.RopeScalingType.LINEAR)
+        if rope["rope_type"] != "default":
+            writer.add_rope_scaling_type(gguf.RopeScalingType(rope["rope_type"]))
             writer.add_rope_scaling_factor(rope["factor"])
-    if architecture == "qwen3moe":
+        if rope["rope_type"] == "yarn":
+            writer.add_rope_scaling_orig_ctx_len(rope["original_max_position_embeddings"])
+    if hasattr(config, "num_experts"):
         writer.add_expert_count(config.num_experts)
         writer.add_expert_used_count(config.num_experts_per_tok)
+    if architecture == "qwen3moe":
         writer.add_expert_feed_forward_length(config.moe_intermediate_size)
     tensors = {}
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[architecture.upper()], config.num_hidden_layers)
@@ -86,7 +89,9 @@ def write_gguf(folder, path, architecture, fused=False, split_max_tensors=0):
         ("llama-biased", "llama", True),
         ("qwen2", "qwen2", False),
         ("qwen2", "qwen2", True),
+        ("qwen3-yarn", "qwen3", False),
         ("qwen3-moe", "qwen3moe", False),
+        ("mixtral-unwindowed", "llama", False),
         ("gemma", "gemma", False),
         ("gpt2", "gpt2", False),
         ("starcoder", "starcoder", False),
@@ -97,6 +102,7 @@ def test_each_architecture_gives_its_originals_logits(tiny, tmp_path, name, arch
     blob = write_gguf(tiny(name), tmp_path / f"sha256-{name}", architecture, fused)
     expected = checkpoints.reference(tiny(name))(torch.tensor([IDS[:30]])).logits[0]
     with LLM.from_pretrained(blob, tokenizer=str(tiny(name)), precision="float32") as llm:
+        assert llm.backend.name == "native"
         assert (all_logits(llm.backend, IDS[:30]) - expected).norm() / expected.norm() < 0.003
 
 

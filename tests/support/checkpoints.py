@@ -21,6 +21,12 @@ LLAMA = {
     "max_position_embeddings": 150,
 }
 LINEAR_ROPE = {"rope_type": "linear", "factor": 4.0, "rope_theta": 1e5}
+YARN = {"rope_type": "yarn", "factor": 2.0, "rope_theta": 1e4, "original_max_position_embeddings": 75}
+TUNED_YARN = YARN | {"beta_fast": 6, "beta_slow": 0.5, "truncate": False, "mscale": 3.0, "mscale_all_dim": 0.7}
+LLAMA3_ROPE = YARN | {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 16}
+QWEN3_MOE = LLAMA | EXPERTS | {"num_experts": 3, "norm_topk_prob": True, "head_dim": 10}
+MANY_EXPERTS = {"num_experts": 37, "num_experts_per_tok": 5, "moe_intermediate_size": 44, "norm_topk_prob": False}
 
 # name: the family that should be chosen, the model type, its settings, and its tokenizer
 NATIVE = {
@@ -43,18 +49,23 @@ NATIVE = {
     ),
     "mistral": ("Mistral", "mistral", LLAMA | {"sliding_window": 21}, v.sentencepiece),
     "codellama": ("CodeLlama", "llama", LLAMA, lambda: v.sentencepiece(v.CODE_LLAMA)),
-}
-SMALL = {"hidden_size": 24, "num_hidden_layers": 2}
-YARN = {"rope_type": "yarn", "factor": 2.0, "rope_theta": 1e4, "original_max_position_embeddings": 75}
-PAGED_TORCH = {
-    "neox": ("Auto", "gpt_neox", LLAMA | {"hidden_size": 48}, lambda: v.byte_level(v.STARCODER)),
+    "llama-yarn": ("Llama", "llama", LLAMA | {"rope_parameters": YARN}, v.byte_level),
+    "llama3": ("Llama", "llama", LLAMA | {"head_dim": 42, "rope_parameters": LLAMA3_ROPE}, v.byte_level),
+    "qwen3": ("Qwen3", "qwen3", LLAMA | {"head_dim": 42, "rope_parameters": TUNED_YARN}, v.byte_level),
+    "qwen3-moe": ("Qwen3", "qwen3_moe", QWEN3_MOE, v.byte_level),
+    "qwen3-many-experts": ("Qwen3", "qwen3_moe", QWEN3_MOE | MANY_EXPERTS, v.byte_level),
     "mixtral": (
-        "Auto",
+        "Mixtral",
         "mixtral",
         LLAMA | {"intermediate_size": 76, "num_local_experts": 3, "sliding_window": 20},
         v.sentencepiece,
     ),
-    "llama-yarn": ("Llama", "llama", LLAMA | {"rope_parameters": YARN}, v.byte_level),
+    "gemma": ("Gemma", "gemma", LLAMA | {"head_dim": 10}, v.byte_level),
+}
+SMALL = {"hidden_size": 24, "num_hidden_layers": 2}
+PAGED_TORCH = {
+    "neox": ("Auto", "gpt_neox", LLAMA | {"hidden_size": 48}, lambda: v.byte_level(v.STARCODER)),
+    "qwen3-moe-sparse": ("Qwen3", "qwen3_moe", QWEN3_MOE | {"mlp_only_layers": [0]}, v.byte_level),
     "qwen2-window": (
         "Qwen2",
         "qwen2",
@@ -69,6 +80,7 @@ UNPAGED = {
     "gemma2": ("Auto", "gemma2", LLAMA | {"head_dim": 10, "sliding_window": 20}, v.byte_level),
 }
 DECODERS = NATIVE | PAGED_TORCH | UNPAGED
+MIXTURES = [name for name, recipe in DECODERS.items() if recipe[1] in ("mixtral", "qwen3_moe")]
 T5 = {
     "d_model": 24,
     "d_kv": 5,
@@ -78,17 +90,9 @@ T5 = {
     "decoder_start_token_id": 0,
     "n_positions": 150,
 }
-EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 16}
 LATENT = {"kv_lora_rank": 8, "q_lora_rank": None, "qk_nope_head_dim": 8, "qk_rope_head_dim": 4, "v_head_dim": 8}
 # They carry a format for filling in the middle, and run as any other architecture does.
 CARRIERS = {
-    "qwen3-moe": (
-        "Auto",
-        "qwen3_moe",
-        LLAMA | EXPERTS | {"num_experts": 3, "norm_topk_prob": True, "head_dim": 10},
-        v.byte_level,
-    ),
-    "gemma": ("Auto", "gemma", LLAMA | {"head_dim": 10}, v.byte_level),
     "stablelm": ("Auto", "stablelm", LLAMA | {"hidden_size": 48}, v.byte_level),
     "deepseek-v2": (
         "Auto",
@@ -97,8 +101,14 @@ CARRIERS = {
         v.byte_level,
     ),
 }
+# With no setting that a GGUF file cannot record.
+FOR_GGUF = {
+    "qwen3-yarn": ("Qwen3", "qwen3", LLAMA | {"head_dim": 42, "rope_parameters": YARN}, v.byte_level),
+    "mixtral-unwindowed": ("Mixtral", "mixtral", LLAMA | {"intermediate_size": 76, "rms_norm_eps": 1e-6}, v.byte_level),
+}
 RECIPES = (
     DECODERS
+    | FOR_GGUF
     | CARRIERS
     | {"t5": ("CodeT5p", "t5", T5, lambda: v.byte_level(["<s>", "</s>", "<extra_id_0>", "<extra_id_1>"]))}
 )
@@ -138,6 +148,12 @@ def reference(source):
     """transformers in float32: the oracle."""
     config = transformers.AutoConfig.from_pretrained(source)
     return _auto_class(config).from_pretrained(source, dtype=torch.float32).eval().requires_grad_(False)
+
+
+def relative_error(name, logits, expected):
+    """Rounding can send a token to another expert, as it does in transformers, and that token's logits then jump."""
+    errors = (logits - expected).norm(dim=1) / expected.norm(dim=1)
+    return errors.median() if name in MIXTURES else errors.square().mean().sqrt()
 
 
 def reply(name, **settings):

@@ -11,10 +11,10 @@ from llms.backends import resources
 from llms.backends.base import Backend, Output, Span
 from llms.backends.decoder import Decoder, Layer, Linear, Norm
 from llms.backends.native import heads
-from llms.backends.native.kernels import attention, linear
-from llms.backends.native.kernels.functions import Activation
+from llms.backends.native.kernels import attention, linear, routing
 from llms.backends.native.kernels.processor import LANES
 from llms.backends.native.memory import Activations, Arena, address, padded
+from llms.backends.native.mlp import MixtureWriter, MLPWriter
 from llms.backends.native.packing import BYTES_PER_WEIGHT, Matrix, pack
 from llms.backends.native.pool import Pool
 from llms.backends.native.stages import StageWriter
@@ -42,10 +42,14 @@ class NativeBackend(Backend):
         self._allocate_cache(settings)
         self._allocate_activations()
         self._embedding, self._position_embedding = decoder.embedding, decoder.position_embedding
+        self._embedding_scale = decoder.embedding_scale
         self._rotary = heads.rotary_table(self._arena, shape.rotary, self.context_length)
 
         widest = max(shape.width, shape.mlp_width, self._attended.blocks * LANES)
-        self._writer = StageWriter(self._arena, self.threads, self.step_tokens, widest)
+        most_rows = self.step_tokens * (shape.mixture.chosen if shape.mixture else 1)
+        self._writer = StageWriter(self._arena, self.threads, most_rows, widest)
+        mlp_writer = MixtureWriter if shape.mixture else MLPWriter
+        self._mlps = mlp_writer(self._arena, self._writer, shape, precision, self.step_tokens)
         for index in range(shape.layers):
             self._add_layer(index, decoder.layer(index))
         self._normalise(decoder.final_norm)
@@ -54,7 +58,9 @@ class NativeBackend(Backend):
 
         head_blocks = padded(shape.head_size) // LANES
         scratch = max(linear.scratch_bytes(padded(widest)), attention.scratch_bytes(head_blocks, self.context_length))
-        self._pool = Pool(self.threads, scratch)
+        self._pool = Pool(
+            self.threads, max(scratch, routing.scratch_bytes(shape.mixture.experts if shape.mixture else 0))
+        )
 
     def _allocate_cache(self, settings: Settings) -> None:
         shape = self.shape
@@ -72,7 +78,6 @@ class NativeBackend(Backend):
         self._normed = Activations(self._arena, rows, shape.width)
         self._projected = Activations(self._arena, rows, (shape.heads + 2 * shape.key_heads) * head_size)
         self._attended = Activations(self._arena, rows, shape.heads * head_size)
-        self._expanded = Activations(self._arena, rows, shape.mlp_width)
         self._logits = self._arena.zeros((rows, padded(shape.vocab_size)))
         self._positions, self._page_tables = self._arena.zeros((2, rows), np.intp)
 
@@ -96,6 +101,9 @@ class NativeBackend(Backend):
         self._normalise(layer.attention_norm)
         projection = heads.join_projections(shape, layer.query, layer.key, layer.value)
         writer.linear(self._pack(projection), self._normed, self._projected)
+        if layer.head_norms:
+            gains = heads.join_norms(shape, *layer.head_norms)
+            writer.normalise_heads(gains, self._projected, shape.head_size, shape.epsilon)
         writer.write_cache(arguments, self._cache_type)
         if index == shape.layers - 1:
             # Later tokens need only this one's keys and values, so the rest runs just where logits are wanted.
@@ -105,15 +113,13 @@ class NativeBackend(Backend):
 
         if layer.mlp_norm:
             self._normalise(layer.mlp_norm)
-        expand = self._pack(layer.gate, layer.up) if layer.gate else self._pack(layer.up)
-        writer.linear(expand, self._normed, self._expanded, Activation[shape.activation.upper()])
-        writer.linear(self._pack(layer.down), self._expanded, self._residual, add=True)
+        self._mlps.add(layer, self._normed, self._residual)
 
     def _normalise(self, norm: Norm) -> None:
         self._writer.normalise(norm, self._residual, self._normed, self.shape.norm == "layer", self.shape.epsilon)
 
-    def _pack(self, *parts: Linear) -> Matrix:
-        return pack(self._arena, parts, self.precision)
+    def _pack(self, layer: Linear) -> Matrix:
+        return pack(self._arena, [layer], self.precision)
 
     def step(self, spans: Sequence[Span]) -> Output:
         pages = np.fromiter(itertools.chain.from_iterable(span.pages for span in spans), np.intp)
@@ -151,7 +157,7 @@ class NativeBackend(Backend):
 
     def _embed(self, tokens: list[int]) -> np.ndarray:
         # Read from the checkpoint's own mapped file: exact, and no memory for rows that are never used.
-        rows = self._embedding[torch.tensor(tokens)].float()
+        rows = self._embedding[torch.tensor(tokens)].float() * self._embedding_scale
         if self._position_embedding is not None:
             rows += self._position_embedding[torch.from_numpy(self._positions[: len(tokens)])]
         return rows.numpy()

@@ -27,27 +27,41 @@ class Matrix:
     bias: NDArray[np.float32]
     depth: int
     parts: int
+    experts: int
 
     @property
     def blocks(self) -> int:
-        return len(self.panels) // self.parts
+        """Of one expert."""
+        return len(self.panels) // (self.experts * self.parts)
 
 
 def pack(arena: Arena, parts: Sequence[Linear], precision: str) -> Matrix:
     """Packs one layer, or a gate and the layer that it multiplies, with their panels in turn."""
-    outputs, inputs = parts[0].weight.shape
+    return pack_experts(arena, [parts], precision)
+
+
+def pack_experts(arena: Arena, experts: Sequence[Sequence[Linear]], precision: str) -> Matrix:
+    """As `pack`, for layers of one shape that lie one after another."""
+    (outputs, inputs), part_count = experts[0][0].weight.shape, len(experts[0])
     blocks, depth = padded(outputs) // LANES, padded(inputs)
-    panels = arena.zeros((blocks, len(parts), int(depth * LANES * BYTES_PER_WEIGHT[precision])), np.uint8)
-    bias = arena.zeros((blocks, len(parts), LANES))
+    panel_bytes = int(depth * LANES * BYTES_PER_WEIGHT[precision])
+    panels = arena.zeros((len(experts), blocks, part_count, panel_bytes), np.uint8)
+    bias = arena.zeros((len(experts), blocks, part_count, LANES))
+    for expert, parts in enumerate(experts):
+        for index, part in enumerate(parts):
+            _fill(panels[expert, :, index], bias[expert, :, index], part, precision)
+    return Matrix(precision, panels.reshape(-1, panel_bytes), bias, depth, part_count, len(experts))
+
+
+def _fill(panels: NDArray[Any], bias: NDArray[np.float32], layer: Linear, precision: str) -> None:
+    outputs, depth = len(layer.weight), padded(layer.weight.shape[1])
+    if layer.bias is not None:
+        bias[:] = _pad(layer.bias[:, None], bias.size, 1).reshape(bias.shape).numpy()
     step = padded(max(1, _SLAB // depth))
-    for index, part in enumerate(parts):
-        if part.bias is not None:
-            bias[:, index] = _pad(part.bias[:, None], blocks * LANES, 1).reshape(blocks, LANES).numpy()
-        for first in range(0, outputs, step):
-            slab = part.weight[first : first + step]
-            packed = _encode(_pad(slab, padded(len(slab)), depth).reshape(-1, LANES, depth), precision)
-            panels[first // LANES :][: len(packed), index] = packed.numpy()
-    return Matrix(precision, panels.reshape(blocks * len(parts), -1), bias, depth, len(parts))
+    for first in range(0, outputs, step):
+        slab = layer.weight[first : first + step]
+        packed = _encode(_pad(slab, padded(len(slab)), depth).reshape(-1, LANES, depth), precision)
+        panels[first // LANES :][: len(packed)] = packed.numpy()
 
 
 def pack_vector(arena: Arena, values: torch.Tensor | None, width: int) -> NDArray[np.float32]:

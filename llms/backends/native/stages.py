@@ -34,22 +34,25 @@ class StageWriter:
     def finish(self) -> NDArray[Any]:
         """Returns the stages so far, and starts a new list."""
         stages, self._stages = self._stages, []
-        return np.array([*stages, (0, 0, 0, 0, 0)], STAGE)
+        return np.array([*stages, (0,) * len(STAGE.descr)], STAGE)
 
     def normalise(self, norm: Norm, source: Activations, target: Activations, centred: bool, epsilon: float) -> None:
-        width = len(norm.weight)
-        arguments = self._arena.record(
-            rowwise.NORM,
-            source=source.address,
-            gain=address(pack_vector(self._arena, norm.weight, width)),
-            bias=address(pack_vector(self._arena, norm.bias, width)),
-            target=target.address,
-            width=width,
-            blocks=source.blocks,
-            centred=centred,
-            epsilon=epsilon,
-        )
-        self._add(rowwise.normalise, arguments, rowwise.ROWS_PER_UNIT)
+        fields = {"width": len(norm.weight), "blocks": source.blocks, "runs": 1, "centred": centred}
+        self._normalise(norm, source=source.address, target=target.address, epsilon=epsilon, **fields)
+
+    def normalise_heads(self, norm: Norm, heads: Activations, head_size: int, epsilon: float) -> None:
+        """In place, for as many padded heads as the norm has gains for."""
+        fields = {
+            "width": head_size,
+            "blocks": padded(head_size) // LANES,
+            "runs": len(norm.weight) // padded(head_size),
+        }
+        self._normalise(norm, source=heads.address, target=heads.address, epsilon=epsilon, **fields)
+
+    def _normalise(self, norm: Norm, **fields: float) -> None:
+        gain, bias = (address(pack_vector(self._arena, each, len(norm.weight))) for each in (norm.weight, norm.bias))
+        arguments = self._arena.record(rowwise.NORM, gain=gain, bias=bias, **fields)
+        self.add(rowwise.normalise, arguments, rowwise.ROWS_PER_UNIT)
 
     def linear(
         self,
@@ -58,8 +61,10 @@ class StageWriter:
         target: Activations | NDArray[np.float32],
         activation: Activation = Activation.NONE,
         add: bool = False,
+        groups: NDArray[np.intp] | None = None,
     ) -> None:
-        rounds = -(-matrix.panels.nbytes // (_BYTES_PER_UNIT * self._threads))
+        """`groups` tells a matrix of experts which rows are whose. It is [row][chosen expert][3]."""
+        rounds = -(-matrix.panels.nbytes // (matrix.experts * _BYTES_PER_UNIT * self._threads))
         strips = min(matrix.blocks, rounds * self._threads)
         arguments = self._arena.record(
             linear.LINEAR,
@@ -74,20 +79,22 @@ class StageWriter:
             activation=activation,
             adds_to_target=add,
             plain_target=not isinstance(target, Activations),
+            groups=0 if groups is None else address(groups),
         )
+        copies, rows_per_unit = (1, linear.ROWS_PER_UNIT) if groups is None else (groups.shape[1], 1)
         if matrix.precision == "int8":
-            self._quantise(source, matrix.depth)
+            self._quantise(source, matrix.depth, copies)
             arguments["source"], arguments["row_scales"] = self._quantised, self._row_scales
-        self._add(_LINEAR_KERNELS[matrix.precision], arguments, linear.ROWS_PER_UNIT, strips)
+        self.add(_LINEAR_KERNELS[matrix.precision], arguments, rows_per_unit, strips, copies=copies)
 
     def write_cache(self, layer: NDArray[Any], cache_type: str) -> None:
-        self._add(_WRITE_KERNELS[cache_type], layer, attention.ROWS_PER_WRITE)
+        self.add(_WRITE_KERNELS[cache_type], layer, attention.ROWS_PER_WRITE)
 
     def attend(self, layer: NDArray[Any], cache_type: str) -> None:
         key_heads = int(layer["key_heads"])
-        self._add(_ATTEND_KERNELS[cache_type], layer, TILE_ROWS, key_heads, int(layer["heads"]) // key_heads)
+        self.add(_ATTEND_KERNELS[cache_type], layer, TILE_ROWS, key_heads, int(layer["heads"]) // key_heads)
 
-    def _quantise(self, source: Activations, width: int) -> None:
+    def _quantise(self, source: Activations, width: int, copies: int) -> None:
         arguments = self._arena.record(
             rowwise.QUANTISE,
             source=source.address,
@@ -95,9 +102,15 @@ class StageWriter:
             row_scales=self._row_scales,
             blocks=width // LANES,
         )
-        self._add(rowwise.quantise, arguments, rowwise.ROWS_PER_UNIT)
+        self.add(rowwise.quantise, arguments, rowwise.ROWS_PER_UNIT, copies=copies)
 
-    def _add(
-        self, kernel: Callable[[], int], arguments: NDArray[Any], per_unit: int, strips: int = 1, per_row: int = 1
+    def add(
+        self,
+        kernel: Callable[[], int],
+        arguments: NDArray[Any],
+        per_unit: int,
+        strips: int = 1,
+        per_row: int = 1,
+        copies: int = 1,
     ) -> None:
-        self._stages.append((kernel(), address(arguments), strips, per_row, per_unit))
+        self._stages.append((kernel(), address(arguments), copies, strips, per_row, per_unit))

@@ -54,6 +54,16 @@ _LLAMA_NAMES = {"token_embd": "model.embed_tokens", "output_norm": "model.norm",
     ffn_up="mlp.up_proj",
     ffn_down="mlp.down_proj",
 )
+_QWEN_MIXTURE_NAMES = _LLAMA_NAMES | _in_layers(
+    "model.layers",
+    ffn_gate_inp="mlp.gate",
+    **{f"ffn_{part}_exps": f"mlp.experts.{{}}.{part}_proj" for part in ("gate", "up", "down")},
+)
+_MIXTRAL_NAMES = _LLAMA_NAMES | _in_layers(
+    "model.layers",
+    ffn_gate_inp="block_sparse_moe.gate",
+    **{f"ffn_{part}_exps": f"block_sparse_moe.experts.{{}}.w{n}" for n, part in enumerate(("gate", "down", "up"), 1)},
+)
 _GPT_NAMES = {
     "token_embd": "transformer.wte",
     "position_embd": "transformer.wpe",
@@ -72,7 +82,7 @@ _GPT_NAMES = {
 
 def conversion_for(metadata: Metadata, tensors: Collection[str]) -> Conversion:
     architecture = metadata["general.architecture"]
-    if architecture not in _LAYOUTS or (metadata.get("expert_count") and architecture != "qwen3moe"):
+    if architecture not in _LAYOUTS or (metadata.get("expert_count") and architecture not in ("llama", "qwen3moe")):
         kind = f"{architecture}'s mixtures of experts" if architecture in _LAYOUTS else repr(architecture)
         raise ModelError(f"tabstop reads GGUF files of {', '.join(_LAYOUTS)}, not {kind}; use the model's hub id.")
     return _LAYOUTS[architecture](metadata, tensors)
@@ -125,9 +135,7 @@ def _qwen3_moe(metadata: Metadata, _: Collection[str]) -> Conversion:
         "moe_intermediate_size": metadata["expert_feed_forward_length"],
         "norm_topk_prob": True,
     }
-    experts = {f"ffn_{part}_exps": f"mlp.experts.{{}}.{part}_proj" for part in ("gate", "up", "down")}
-    names = _LLAMA_NAMES | _in_layers("model.layers", ffn_gate_inp="mlp.gate", **experts)
-    return _llama_like(metadata, _rms_epsilon(metadata) | own, names)
+    return _llama_like(metadata, _rms_epsilon(metadata) | own, _QWEN_MIXTURE_NAMES)
 
 
 def _gemma(metadata: Metadata, _: Collection[str]) -> Conversion:
@@ -142,7 +150,15 @@ def _gemma(metadata: Metadata, _: Collection[str]) -> Conversion:
 def _llama(metadata: Metadata, tensors: Collection[str]) -> Conversion:
     has_bias = "blk.0.attn_q.bias" in tensors or "blk.0.attn_qkv.bias" in tensors
     biases = {"attention_bias": has_bias, "mlp_bias": "blk.0.ffn_up.bias" in tensors}
-    conversion = _llama_like(metadata, _rms_epsilon(metadata) | biases)
+    if experts := metadata.get("expert_count"):
+        own = {
+            "model_type": "mixtral",
+            "num_local_experts": experts,
+            "num_experts_per_tok": metadata["expert_used_count"],
+        }
+        conversion = _llama_like(metadata, _rms_epsilon(metadata) | own, _MIXTRAL_NAMES)
+    else:
+        conversion = _llama_like(metadata, _rms_epsilon(metadata) | biases)
 
     def rearrange(kind: str, tensor: Tensor) -> Tensor:
         """llama.cpp puts each rotary pair side by side, and transformers a half apart."""

@@ -21,7 +21,10 @@ from llms.backends.native.kernels.machine import (
 )
 
 # A stage has `strips * ceil(rows * items_per_row / items_per_unit)` units. A kernel of 0 ends the list.
-STAGE = np.dtype([(name, np.intp) for name in ("kernel", "arguments", "strips", "items_per_row", "items_per_unit")])
+# Its rows are those of the step times `copies`, which is above 1 where each token has a row for each of its experts.
+STAGE = np.dtype(
+    [(name, np.intp) for name in ("kernel", "arguments", "copies", "strips", "items_per_row", "items_per_unit")]
+)
 _STAGE_BYTES = STAGE.itemsize
 
 # The cells of the board that threads share. The first three count units and never go back,
@@ -41,7 +44,8 @@ def _offer(board: Pointer, address: int) -> None:
     if not stage.kernel:
         atomic_store(board + _RUNNING, 0)
         return
-    units = stage.strips * ((board[_ROWS] * stage.items_per_row + stage.items_per_unit - 1) // stage.items_per_unit)
+    items = board[_ROWS] * stage.copies * stage.items_per_row
+    units = stage.strips * ((items + stage.items_per_unit - 1) // stage.items_per_unit)
     board[_STAGE], board[_FIRST_UNIT] = address, board[_OFFERED]
     atomic_store(board + _OFFERED, board[_OFFERED] + units)
 
@@ -53,7 +57,7 @@ def _do_a_unit(board: Pointer, scratch: int) -> bool:
         return False
     address = board[_STAGE]
     stage = record(address, STAGE)
-    call(stage.kernel, stage.arguments, board[_ROWS], ticket - board[_FIRST_UNIT], scratch)
+    call(stage.kernel, stage.arguments, board[_ROWS] * stage.copies, ticket - board[_FIRST_UNIT], scratch)
     if atomic_increment(board + _FINISHED) == offered:
         _offer(board, address + _STAGE_BYTES)
     return True

@@ -25,6 +25,7 @@ LINEAR = np.dtype(
         ("activation", np.intp),
         ("adds_to_target", np.intp),
         ("plain_target", np.intp),  # [row][column] instead of blocks
+        ("groups", np.intp),  # only for experts: an expert, its first row and its row count, for each unit's rows
     ]
 )
 
@@ -39,22 +40,27 @@ def scratch_bytes(depth: int) -> int:
 
 @kernel
 def _share(layer: Record, rows: int, unit: int) -> tuple[int, int, int, int]:
-    """A unit's first row, its row count, and its range of blocks."""
-    strip, first = unit % layer.strips, unit // layer.strips * ROWS_PER_UNIT
+    """A unit's first row, its row count, and its range of the matrix's blocks, in which experts follow each other."""
+    group, strip = divmod(unit, layer.strips)
     start, stop = layer.blocks * strip // layer.strips, layer.blocks * (strip + 1) // layer.strips
-    return first, min(ROWS_PER_UNIT, rows - first), start, stop
+    if not layer.groups:
+        return group * ROWS_PER_UNIT, min(ROWS_PER_UNIT, rows - group * ROWS_PER_UNIT), start, stop
+    entry = pointer(layer.groups, np.intp) + 3 * group
+    earlier_blocks, first, count = entry[0] * layer.blocks, entry[1], entry[2]
+    return first, count, earlier_blocks + start, earlier_blocks + (stop if count else start)
 
 
 @kernel
 def _finish(layer: Record, rows: int, first: int, count: int, block: int, sums: Pointer) -> None:
     bias = pointer(layer.bias, np.float32) + block * layer.parts * LANES
     row_stride, stride = (layer.blocks * LANES, LANES) if layer.plain_target else (LANES, block_stride(rows))
+    column = pointer(layer.target, np.float32) + block % layer.blocks * stride
     for row in range(count):
         scale = pointer(layer.row_scales, np.float32)[first + row] if layer.row_scales else np.float32(1)
         value = activate(fma(load(sums + row * LANES), scale, load(bias)), layer.activation)
         if layer.parts == 2:
             value *= fma(load(sums + (ROWS_PER_UNIT + row) * LANES), scale, load(bias + LANES))
-        target = pointer(layer.target, np.float32) + block * stride + (first + row) * row_stride
+        target = column + (first + row) * row_stride
         store(target, load(target) + value if layer.adds_to_target else value)
 
 

@@ -4,9 +4,9 @@ import math
 
 import numpy as np
 
-from llms.backends.native.kernels.compiler import stage_kernel
+from llms.backends.native.kernels.compiler import kernel, stage_kernel
 from llms.backends.native.kernels.functions import maximum
-from llms.backends.native.kernels.machine import pointer, record
+from llms.backends.native.kernels.machine import Record, pointer, record
 from llms.backends.native.kernels.processor import LANES
 from llms.backends.native.kernels.tiles import GROUP, block_stride
 from llms.backends.native.kernels.vector import (
@@ -31,6 +31,7 @@ NORM = np.dtype(
         ("target", np.intp),
         ("width", np.intp),  # without the padding, whose columns hold zeros
         ("blocks", np.intp),
+        ("runs", np.intp),  # how many runs of that many blocks a row has, each normalised by itself
         ("centred", np.intp),  # LayerNorm subtracts the mean, and RMSNorm does not
         ("epsilon", np.float64),
     ]
@@ -39,24 +40,34 @@ NORM = np.dtype(
 QUANTISE = np.dtype([("source", np.intp), ("target", np.intp), ("row_scales", np.intp), ("blocks", np.intp)])
 
 
+@kernel
+def _normalise_run(norm: Record, stride: int, row: int, first_block: int) -> None:
+    offset = first_block * stride + row * LANES
+    source, target = pointer(norm.source, np.float32) + offset, pointer(norm.target, np.float32) + offset
+    gain, bias = (
+        pointer(norm.gain, np.float32) + first_block * LANES,
+        pointer(norm.bias, np.float32) + first_block * LANES,
+    )
+    total = squares = splat(0)
+    if norm.centred:
+        for block in range(norm.blocks):
+            total += load(source + block * stride)
+    mean = lane_sum(total) / norm.width
+    for block in range(norm.blocks):
+        deviation = where_less(lane_numbers(), norm.width - block * LANES, load(source + block * stride) - mean, 0)
+        squares = fma(deviation, deviation, squares)
+    factor = 1 / math.sqrt(lane_sum(squares) / norm.width + norm.epsilon)
+    for block in range(norm.blocks):
+        scaled = (load(source + block * stride) - mean) * factor
+        store(target + block * stride, fma(scaled, load(gain + block * LANES), load(bias + block * LANES)))
+
+
 @stage_kernel
 def normalise(arguments: int, rows: int, unit: int, scratch: int) -> None:
-    norm, stride = record(arguments, NORM), block_stride(rows)
-    gain, bias = pointer(norm.gain, np.float32), pointer(norm.bias, np.float32)
+    norm = record(arguments, NORM)
     for row in range(unit * ROWS_PER_UNIT, min(rows, (unit + 1) * ROWS_PER_UNIT)):
-        source, target = pointer(norm.source, np.float32) + row * LANES, pointer(norm.target, np.float32) + row * LANES
-        total = squares = splat(0)
-        if norm.centred:
-            for block in range(norm.blocks):
-                total += load(source + block * stride)
-        mean = lane_sum(total) / norm.width
-        for block in range(norm.blocks):
-            deviation = where_less(lane_numbers(), norm.width - block * LANES, load(source + block * stride) - mean, 0)
-            squares = fma(deviation, deviation, squares)
-        factor = 1 / math.sqrt(lane_sum(squares) / norm.width + norm.epsilon)
-        for block in range(norm.blocks):
-            scaled = (load(source + block * stride) - mean) * factor
-            store(target + block * stride, fma(scaled, load(gain + block * LANES), load(bias + block * LANES)))
+        for run in range(norm.runs):
+            _normalise_run(norm, block_stride(rows), row, run * norm.blocks)
 
 
 @stage_kernel

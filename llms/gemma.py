@@ -1,0 +1,34 @@
+"""CodeGemma and the first Gemma: Llama with a scaled embedding, and norms whose gains are stored less one."""
+
+from typing import ClassVar
+
+import attrs
+
+from configs.base import ModelConfig
+from configs.gemma import GemmaConfig
+from llms.backends.decoder import Decoder, DecoderShape, Layer, Norm, NotNativeError
+from llms.llama import Llama
+from llms.store.checkpoint import Checkpoint, Config
+
+
+class Gemma(Llama):
+    config: ModelConfig = GemmaConfig()
+    tied_by_default: ClassVar[bool] = True
+
+    def read_decoder(self, checkpoint: Checkpoint) -> Decoder:
+        decoder = super().read_decoder(checkpoint)
+        return attrs.evolve(decoder, embedding_scale=decoder.shape.width**0.5, final_norm=_plus_one(decoder.final_norm))
+
+    def read_shape(self, config: Config) -> DecoderShape:
+        if config.get("use_bidirectional_attention"):
+            raise NotNativeError("bidirectional attention")
+        return super().read_shape(Config({"head_dim": 256, "hidden_act": "gelu_pytorch_tanh"} | config))
+
+    def read_layer(self, checkpoint: Checkpoint, shape: DecoderShape, block: str) -> Layer:
+        layer = super().read_layer(checkpoint, shape, block)
+        mlp_norm = layer.mlp_norm and _plus_one(layer.mlp_norm)
+        return attrs.evolve(layer, attention_norm=_plus_one(layer.attention_norm), mlp_norm=mlp_norm)
+
+
+def _plus_one(norm: Norm) -> Norm:
+    return Norm(norm.weight.float() + 1)
