@@ -1,6 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+# Two workers share two cores, so torch's idle threads must not spin.
+PYTEST := OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest --numprocesses 2 --dist loadfile
 TORCH := $(shell grep '^torch==' constraints.txt)
 
 export BENTOML_DO_NOT_TRACK := true
@@ -13,10 +15,10 @@ serve: setup
 	@$(BIN)/tabstop serve $(MODEL) $(ARGS)
 
 test: setup
-	$(BIN)/pytest -m "not full" $(ARGS)
+	$(PYTEST) -m "not full" $(ARGS)
 
 test-full: setup .venv-extras/ready
-	$(BIN)/pytest $(ARGS)
+	$(PYTEST) $(ARGS)
 
 lint: setup
 	$(BIN)/ruff check .

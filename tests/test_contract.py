@@ -51,7 +51,7 @@ def test_narrow_precisions_stay_close_and_ignore_chunks_and_threads(tiny, name, 
 @pytest.mark.parametrize(
     "source",
     [
-        GPT2,
+        pytest.param(GPT2, marks=pytest.mark.full),
         SMOLLM2,
         pytest.param("starcoder", marks=pytest.mark.full),
         pytest.param("qwen-coder", marks=pytest.mark.full),

@@ -142,6 +142,7 @@ def test_prompt_logprobs_do_not_depend_on_the_cache(api):
     assert api.complete(**body)["logprobs"] == api.complete(**body)["logprobs"] == cold
 
 
+@pytest.mark.full
 def test_a_small_cache_under_load_restores_no_other_requests_state():
     options = {"max_tokens": 6, "temperature": 0, "logprobs": 0}
     shared = list(range(1000, 1200))
@@ -165,6 +166,7 @@ def test_a_small_cache_under_load_restores_no_other_requests_state():
     assert all(found is None or found[0].tokens == expected[index % 8][0].tokens for index, found in enumerate(results))
 
 
+@pytest.mark.full
 def test_the_cache_keeps_to_its_budget():
     with scripted(pages=10) as driver:
         for number in range(2000):

@@ -114,6 +114,7 @@ def test_two_models_run_at_once(tiny):
     assert [found[first], found[second]] == expected
 
 
+@pytest.mark.full
 def test_a_second_start_compiles_nothing(tiny):
     LLM.from_pretrained(tiny("gpt2")).close()
     script = (

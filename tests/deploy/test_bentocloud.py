@@ -41,6 +41,7 @@ def test_the_secret_holds_the_key(rest):
     assert [(item.key, item.value) for item in secret.content.items] == [("TABSTOP_API_KEY", "s3cret")]
 
 
+@pytest.mark.full
 def test_the_bento_its_secret_its_scaling_and_its_traffic_all_arrive(rest):
     built = subprocess.check_output([sys.executable, "-m", "bentoml", "build", "-o", "tag"], cwd=PROJECT, text=True)
     tag = built.rpartition("__tag__:")[2].strip()

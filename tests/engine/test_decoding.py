@@ -167,6 +167,7 @@ def test_processors_criteria_and_stop_ids_match_transformers(exact):
         assert found[0][-1] == 11
 
 
+@pytest.mark.full
 def test_contrastive_search_by_its_definition(exact):
     llm, reference = exact
     ids = llm.tokenizer.encode("The unicorn was")

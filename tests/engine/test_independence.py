@@ -83,6 +83,7 @@ def torch_driver(request, tiny, device):
         driver.engine.close()
 
 
+@pytest.mark.full
 @settings(max_examples=8)
 @given(visits=st.lists(traffic.visits(), min_size=2, max_size=5))
 def test_within_rounding_on_the_torch_backend(torch_driver, visits):

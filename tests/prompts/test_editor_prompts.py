@@ -163,7 +163,9 @@ def test_any_cursor_fits_the_budget_and_keeps_what_is_nearest(roomy, cursor, lim
         assert suffix.endswith("\n") or suffix == SOURCE[cursor:]
 
 
-@pytest.mark.parametrize("text", [SOURCE[9000:12500], (SOURCE * 2)], ids=["a short file", "5,000 lines"])
+@pytest.mark.parametrize(
+    "text", [SOURCE[9000:12500], pytest.param(SOURCE * 2, marks=pytest.mark.full)], ids=["a short file", "5,000 lines"]
+)
 def test_a_keystroke_within_a_line_runs_only_a_few_prompt_tokens(roomy, text):
     lines = text.splitlines(keepends=True)
     first, within, at_breaks = len(lines) * 3 // 5, [], []

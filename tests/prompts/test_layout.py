@@ -58,6 +58,7 @@ def test_a_model_without_markers_gets_the_prefix_alone(gpt2):
         ("qwen2", "qwen2.5-coder", (151659, 151661, 151660), [151643, 151645, *range(151659, 151665)]),
     ],
 )
+@pytest.mark.full
 def test_real_tokenizers_give_the_published_ids(tmp_path, name, tokenizer, markers, ends):
     folder = checkpoints.with_real_tokenizer(name, tokenizer, tmp_path / tokenizer)
     original = v.Tokenizer.from_file(str(folder / "tokenizer.json"))

@@ -74,6 +74,7 @@ def test_closing_the_socket_cancels_the_work_and_logs_no_error(server, stream):
     assert "Traceback" not in server.log
 
 
+@pytest.mark.full
 def test_bentoml_serves_the_root_and_lists_the_model(tiny):
     env = {"TABSTOP_MODEL": str(tiny("qwen2")), "TABSTOP_FAMILY": "tests.support.subclasses:Hooked"}
     with servers.Server([sys.executable, "-m", "bentoml", "serve", "--host", "127.0.0.1"], env) as server:
@@ -83,6 +84,7 @@ def test_bentoml_serves_the_root_and_lists_the_model(tiny):
     assert {"qwen2", "hooked-model"} <= {model["tag"].split(":")[0] for model in json.loads(listing)}
 
 
+@pytest.mark.full
 def test_a_busy_port_and_a_bad_name_each_get_one_sentence():
     with socket.create_server(("127.0.0.1", 0)) as taken:
         busy = tabstop("serve", GPT2, "--port", taken.getsockname()[1])
@@ -106,6 +108,7 @@ def test_a_model_that_fails_in_the_worker_ends_the_server(tmp_path):
     assert "Traceback" not in result.stdout + result.stderr
 
 
+@pytest.mark.full
 def test_complete_and_models(gpt2):
     result = tabstop(
         "complete", "--model", "gpt2", "--max-tokens", 5, "--temperature", 0, "--echo", input="\ufeffimport os"

@@ -150,6 +150,7 @@ def repository(tiny, tmp_path):
 
 
 @pytest.mark.parametrize("on_hub", [True, False])
+@pytest.mark.full
 def test_one_of_several_files_is_chosen_by_its_quantisation(tiny, repository, hub, on_hub):
     hub.models["acme/Tiny-GGUF"] = repository
     name, settings = (

@@ -227,6 +227,7 @@ def test_a_killed_import_leaves_no_model_and_can_be_repeated(folder, step):
     assert reply(folder)
 
 
+@pytest.mark.full
 def test_imports_at_once_store_one_whole_model(folder):
     command = [sys.executable, "-m", "llms.cli", "import", folder]
     racers = [subprocess.Popen(command, cwd=PROJECT, stdout=subprocess.PIPE, text=True) for _ in range(3)]

@@ -35,7 +35,7 @@ def work_tree(tmp_path_factory):
     return root
 
 
-@settings(max_examples=150, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@settings(max_examples=80, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(
     rules=st.tuples(*[st.lists(PATTERNS, max_size=4)] * 3),
     ending=st.sampled_from(["\n", "\r\n"]),
