@@ -61,7 +61,7 @@ class Index:
                 return
             self._open |= {path} if is_open else set()
             self._remove(path)
-            text = text and text.removeprefix("\ufeff").replace("\r\n", "\n")
+            text = text and text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
             if text and self._characters + len(text) > MOST_CHARACTERS and not is_open:
                 self.report_full(f"{MOST_CHARACTERS // 1_000_000} MB of source")
             elif text and screening.is_source_text(text):

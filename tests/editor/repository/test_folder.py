@@ -123,11 +123,12 @@ def test_no_link_or_pipe_is_followed(read, tmp_path):
     "data",
     [
         SHAPES.replace("\n", "\r\n").encode(),
+        SHAPES.replace("\n", "\r").encode(),
         SHAPES.encode("utf-8-sig"),
         SHAPES.encode("utf-16"),
         SHAPES.strip().encode(),
     ],
-    ids=["CRLF", "mark", "UTF-16", "no last line end"],
+    ids=["CRLF", "CR", "mark", "UTF-16", "no last line end"],
 )
 def test_a_file_is_read_however_it_was_saved(read, tmp_path, data):
     assert held(read(write_files(tmp_path, {"a.py": data}))) == {"a.py": SHAPES}
