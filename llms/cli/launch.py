@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import sys
 from collections.abc import Mapping
 from pathlib import Path
@@ -20,6 +21,7 @@ PROJECT = Path(llms.__file__).parent.parent
 # Until BentoML has its own handler, Ctrl+C should just end it, and not print a traceback from one of its imports.
 _RUN_BENTOML = (
     "import signal; signal.signal(signal.SIGINT, signal.SIG_DFL); "
+    "signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGINT}); "
     "from bentoml_cli.cli import cli; cli(prog_name='bentoml')"
 )
 
@@ -33,6 +35,7 @@ def serve(host: str, port: int, variables: Mapping[str, str]) -> NoReturn:
     require_home()
     address = ("--host", "127.0.0.1" if host == "localhost" else host, "--port", str(port))
     command = bentoml_command("serve", "service:Tabstop", "--working-dir", str(PROJECT), *address)
+    signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})  # or it could break the new interpreter's own start
     os.execve(sys.executable, command, os.environ | variables)
 
 
