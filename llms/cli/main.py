@@ -22,6 +22,9 @@ from llms.lsp import DEFAULT_CONFIDENCE
 
 _SERVER_ONLY = ("max_time", "api_key", "api_keys_file", "allowed_origins", "max_queue", "max_requests_per_key")
 _COMPARISONS = ("healing", "anchor", "precision", "repository", "confidence")
+_port_flag = click.option(
+    "--port", default=3000, envvar="TABSTOP_PORT", show_default=True, type=click.IntRange(1, 65535)
+)
 
 
 class _Commands(click.Group):
@@ -43,7 +46,7 @@ def main() -> None:
 @main.command()
 @click.argument("name", metavar="[MODEL]", required=False)
 @click.option("--host", default="127.0.0.1", envvar="TABSTOP_HOST", show_default=True, help="The address to listen on.")
-@click.option("--port", default=3000, envvar="TABSTOP_PORT", show_default=True, type=click.IntRange(1, 65535))
+@_port_flag
 @flags_for(Settings)
 @flags_for(GenerationOptions, "anchor")
 def serve(name: str | None, host: str, port: int, **flags: Any) -> None:
@@ -54,7 +57,7 @@ def serve(name: str | None, host: str, port: int, **flags: Any) -> None:
 
 @main.command()
 @click.option("--url", envvar="TABSTOP_URL", help="A team's server. Without it, the one on this machine is used.")
-@click.option("--port", default=3000, envvar="TABSTOP_PORT", show_default=True, type=click.IntRange(1, 65535))
+@_port_flag
 @click.option(
     "--linger",
     default=600.0,

@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import re
 import time
 from collections.abc import Mapping
 from typing import Any
@@ -13,6 +12,7 @@ from configs.errors import InvalidValueError, TabstopError, UnavailableError
 from llms.lsp.local_server import LocalServer
 from llms.lsp.notices import Notices
 from llms.serving.addresses import is_loopback
+from llms.serving.keys import checked_key
 
 _TIMEOUT = httpx.Timeout(120, connect=5)
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 10, 600
@@ -26,8 +26,7 @@ class Connection:
     def __init__(self, server: str | LocalServer, key: str | None, notices: Notices) -> None:
         """`server` is a URL, or else the one on this machine."""
         self._server, self._notices = _base_url(server) if isinstance(server, str) else server, notices
-        if key and not re.fullmatch(r"[!-~]+", key := key.strip()):
-            raise InvalidValueError("api_key must be visible ASCII characters, without spaces.", "api_key")
+        key = key and checked_key(key)
         # Code that is meant for this machine must not go through a proxy.
         is_remote = isinstance(self._server, str) and not is_loopback(httpx.URL(self._server).host)
         headers = {"content-type": "application/json", **({"authorization": f"Bearer {key}"} if key else {})}

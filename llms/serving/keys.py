@@ -30,6 +30,13 @@ class Key:
         return hmac.new(self.digest, cache_salt.encode(), "sha256").hexdigest()
 
 
+def checked_key(api_key: str) -> str:
+    """Without the whitespace around it."""
+    if not re.fullmatch(_KEY, secret := api_key.strip()):
+        raise InvalidValueError("api_key must be visible ASCII characters, without spaces.", "api_key")
+    return secret
+
+
 def _digest(secret: str) -> bytes:
     return hashlib.sha256(secret.encode(errors="replace")).digest()
 
@@ -38,9 +45,7 @@ class Keys:
     """One key from the settings, and named ones from a file that is read again when it changes."""
 
     def __init__(self, settings: Settings) -> None:
-        secret = (settings.api_key or "").strip()
-        if settings.api_key is not None and not re.fullmatch(_KEY, secret):
-            raise InvalidValueError("api_key must be visible ASCII characters, without spaces.", "api_key")
+        secret = "" if settings.api_key is None else checked_key(settings.api_key)
         self.required = bool(secret or settings.api_keys_file)
         self._fixed = [Key("default", _digest(secret))] if secret else []
         self._path = Path(settings.api_keys_file) if settings.api_keys_file else None

@@ -8,10 +8,12 @@ _CLOSING_TAG = re.compile(r"</([\w.:-]+)")
 
 def at_doubled_angle(before: str, reply: str, after: str) -> int | None:
     """In `Array<█>`, where the reply closes the bracket that the editor has closed."""
-    closed_after = -min(depth for _, depth in _depths(after))
-    if not after.lstrip().startswith(">") or not 0 < closed_after <= _left_open(before):
+    if not after.lstrip().startswith(">"):
         return None
-    return next((at for at, depth in _depths(reply) if depth < closed_after - _left_open(before)), None)
+    opened, closed_after = _left_open(before), -min(depth for _, depth in _depths(after))
+    if not 0 < closed_after <= opened:
+        return None
+    return next((at for at, depth in _depths(reply) if depth < closed_after - opened), None)
 
 
 def needs_own_closer(reply: str, after: str) -> bool:

@@ -15,7 +15,6 @@ from llms.editor.repository import screening
 from llms.editor.repository.ignoring import IgnoreRules
 from llms.editor.repository.index import Index
 
-logger = logging.getLogger("tabstop")
 logging.getLogger("watchfiles").setLevel(logging.ERROR)  # it would log each change
 
 MOST_FOLDERS = 20_000

@@ -17,7 +17,7 @@ _MOST_CHARACTERS, _NEAR_CHARACTERS, _LONGEST_LINE = 200_000, 4000, 200
 _COMMENT_STARTS = ("#", "//", "/*", "*", "--")
 
 
-@attrs.frozen(slots=False, cache_hash=True)
+@attrs.frozen(slots=False)
 class Query:
     above: str
     below: str
