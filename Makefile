@@ -7,7 +7,7 @@ TORCH := $(shell grep '^torch==' constraints.txt)
 
 export BENTOML_DO_NOT_TRACK := true
 
-.PHONY: setup serve test test-full lint format bench soak constraints
+.PHONY: setup serve test test-full test-arm lint format bench soak constraints
 
 setup: .venv/has-dev
 
@@ -20,6 +20,9 @@ test: setup
 test-full: setup .venv-extras/ready
 	$(PYTEST) $(ARGS)
 
+test-arm: setup .venv-extras/arm/ready
+	tests/on-arm
+
 lint: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -30,7 +33,7 @@ format: setup
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
 
-bench: setup .venv/has-bench
+bench: setup .venv/has-peer .venv-extras/ready
 	$(BIN)/python -m benchmarks $(ARGS)
 
 soak: setup
@@ -54,6 +57,16 @@ constraints:
 
 .venv-extras/ready: tests/install-extras tests/extras.txt .venv/has-dev
 	tests/install-extras
+	@touch $@
+
+.venv-extras/arm/ready: tests/install-arm .venv-extras/ready
+	tests/install-arm
+	@touch $@
+
+# llama.cpp, built for this processor: its wheel stops at AVX2.
+.venv/has-peer: .venv/has-torch constraints.txt
+	CMAKE_ARGS="-DLLAMA_BUILD_BORINGSSL=OFF -DLLAMA_LLGUIDANCE=OFF -DLLAMA_USE_PREBUILT_UI=OFF" \
+	  $(PIP) --force-reinstall --no-deps --no-binary xllamacpp xllamacpp
 	@touch $@
 
 .venv/has-%: .venv/has-torch pyproject.toml constraints.txt

@@ -1,5 +1,6 @@
 """Runs the benchmarks, and prints the results in Markdown."""
 
+import itertools
 import os
 import tempfile
 from collections.abc import Iterator
@@ -7,13 +8,13 @@ from pathlib import Path
 
 import click
 
-from benchmarks import chart, comparison, loading, models, sharing, suites
+from benchmarks import chart, comparison, loading, sharing, suites
 from benchmarks.comparison import Comparison
 from tests.support import PROJECT
 from tests.support.models import standin
 
 _AGAINST_PEER = ["cold", "decode", "busy", "team", "typing", "long"]
-_PARTS = (*_AGAINST_PEER, "qwen-shape", "repeat", "score", "flan", "contention", "limits", "loading")
+_PARTS = ("q4", "q8", "experts", *_AGAINST_PEER, "repeat", "score", "flan", "contention", "limits", "loading")
 
 
 def _comparisons(parts: tuple[str, ...], precision: str, rounds: int) -> Iterator[Comparison]:
@@ -21,9 +22,6 @@ def _comparisons(parts: tuple[str, ...], precision: str, rounds: int) -> Iterato
     # The peer takes half a minute for a round of typing, so that runs at one precision.
     names = [name for name in _AGAINST_PEER if name in parts and (name, precision) != ("typing", "float16")]
     yield from suites.against_llama_cpp(model, precision, names, rounds)
-    if "qwen-shape" in parts:
-        folder = models.random_model("qwen-0.5b")
-        yield from suites.against_llama_cpp(folder, precision, ["cold", "decode", "team"], rounds, " (0.5B)")
     if "repeat" in parts:
         yield from suites.against_no_speculation(model, precision, ["repeat", "decode"], rounds)
     if "score" in parts:
@@ -56,16 +54,24 @@ def _notes(parts: tuple[str, ...], precisions: tuple[str, ...], rounds: int) -> 
 def main(parts: tuple[str, ...], rounds: int, precisions: tuple[str, ...], chart_path: Path | None) -> None:
     """Run the named PARTS, or all of them. Nothing else should be running."""
     chart_path = chart_path or (None if parts else PROJECT / "docs" / "speed.svg")
-    parts, against_peer = parts or _PARTS, []
+    parts = parts or _PARTS
     with tempfile.TemporaryDirectory() as home:
         os.environ.update(BENTOML_HOME=home, TABSTOP_DEVICE="cpu", HF_HUB_DISABLE_PROGRESS_BARS="1")
-        print(comparison.HEADER)
+        from benchmarks import same_file  # BentoML reads its home once
+
+        print(f"llama.cpp is built with {comparison.peer_instructions()}.\n\n{comparison.HEADER}")
+        headline, notes = [], []
+        for result in (each for part in parts if part in same_file.FILES for each in same_file.compare(part, rounds)):
+            if isinstance(result, str):
+                notes.append(f"\n{result}")
+            else:
+                print(result.row, flush=True)
+                headline.append(result)
+        if chart_path and headline:
+            chart_path.write_text(chart.draw(headline), encoding="utf-8")
         for result in (each for precision in precisions for each in _comparisons(parts, precision, rounds)):
             print(result.row, flush=True)
-            against_peer += [result] if result.theirs.startswith("llama.cpp") else []
-        if chart_path and against_peer:
-            chart_path.write_text(chart.draw(against_peer), encoding="utf-8")
-        for note in _notes(parts, precisions, rounds):
+        for note in itertools.chain(notes, _notes(parts, precisions, rounds)):
             print(note, flush=True)
 
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from benchmarks.comparison import Comparison
 
 _LEFT, _WIDTH, _TOP, _ROW = 230, 430, 44, 22
-_COLOURS = {"int8": "#2f6fde", "float16": "#1f9d7a"}
+_COLOURS = {"Q4_K_M": "#2f6fde", "Q8_0": "#1f9d7a"}
 
 
 def draw(results: Sequence[Comparison]) -> str:

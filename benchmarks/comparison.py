@@ -1,6 +1,8 @@
 """Times two servers on one workload, in turn."""
 
+import re
 import statistics
+import subprocess
 import sys
 import time
 from collections.abc import Callable, Mapping
@@ -16,6 +18,12 @@ Workload = Callable[[Server, int], Round]
 
 def serve_peer(gguf: Path, threads: int, *flags: str, env: Mapping[str, str] | None = None) -> Server:
     return Server([sys.executable, "-m", "benchmarks.peer", gguf, "--threads", threads, *flags], env)
+
+
+def peer_instructions() -> str:
+    """In a process of its own, since the peer brings a second copy of OpenMP."""
+    script = "import xllamacpp; print(xllamacpp.get_system_info())"
+    return ", ".join(re.findall(r"(\w+) = 1", subprocess.check_output([sys.executable, "-c", script], text=True)))
 
 
 @attrs.frozen

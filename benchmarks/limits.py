@@ -13,6 +13,7 @@ import torch
 from llms import LLM
 from llms.backends.base import Span
 from llms.backends.native.backend import NativeBackend
+from llms.backends.native.kernels import integers
 from llms.backends.native.kernels import vector as v
 from llms.backends.native.kernels.compiler import kernel
 from llms.backends.native.kernels.machine import Pointer, pointer, prefetch, unrolled
@@ -40,17 +41,17 @@ def _multiply(row: int, floats: Pointer, x: v.Vector) -> None:
 
 @kernel
 def _multiply_pairs(row: int, ints: Pointer, pairs: Pointer, x: v.Vector) -> None:
-    ints[row] = v.dot_pairs(pairs[row], x, ints[row])
+    ints[row] = integers.dot_pairs(pairs + row, x, ints[row])
 
 
 @kernel
 def _start(row: int, floats: Pointer, ints: Pointer, data: int) -> None:
-    floats[row], ints[row] = v.load(pointer(data, np.float32) + row), v.int_zeros()
+    floats[row], ints[row] = v.load(pointer(data, np.float32) + row), integers.int_zeros()
 
 
 @kernel
 def _keep(row: int, floats: Pointer, ints: Pointer, data: int) -> None:
-    v.store(pointer(data, np.float32) + row * LANES, floats[row] * v.to_floats(ints[row]) * 0)
+    v.store(pointer(data, np.float32) + row * LANES, floats[row] * integers.to_floats(ints[row]) * 0)
 
 
 _start_all, _multiply_all, _multiply_all_pairs, _keep_all = (
@@ -64,7 +65,9 @@ def _compute(data: int, in_integers: bool) -> None:
     _start_all(floats, ints, data)
     if in_integers:
         for repeat in range(_REPEATS):
-            _multiply_all_pairs(ints, pointer(data, np.int32) + (repeat & 63), v.load_pairs(pointer(data, np.int8)))
+            _multiply_all_pairs(
+                ints, pointer(data, np.int32) + (repeat & 63), integers.load_pairs(pointer(data, np.int8))
+            )
     else:
         for _ in range(_REPEATS):
             _multiply_all(floats, v.load(pointer(data, np.float32)))
@@ -77,35 +80,42 @@ def _seconds(work: Callable[[], object]) -> float:
     return time.perf_counter() - began
 
 
-def report(folder: Path, precision: str, rounds: int) -> Iterator[str]:
-    with LLM.from_pretrained(folder, precision=precision) as llm, concurrent.futures.ThreadPoolExecutor() as pool:
-        backend, arena, integers = llm.backend, Arena(), precision == "int8"
-        assert isinstance(backend, NativeBackend)
-        buffers = [arena.zeros((_BYTES_PER_THREAD,), np.uint8) for _ in range(backend.threads)]
-        for buffer in buffers:
+class Machine:
+    def __init__(self, threads: int) -> None:
+        arena = Arena()
+        self._buffers = [arena.zeros((_BYTES_PER_THREAD,), np.uint8) for _ in range(threads)]
+        for buffer in self._buffers:
             buffer[1 << 16 :] = 1
-        torch.set_num_threads(1)
+        self.bandwidth()  # compiles
 
-        def on_every_thread(work: Callable[[int, int], object], argument: int) -> float:
-            time.sleep(0.02)
-            return _seconds(lambda: list(pool.map(lambda buffer: work(address(buffer), argument), buffers)))
+    def bandwidth(self) -> float:
+        """Bytes a second, with the best number of streams."""
+        seconds = min(self._on_every_thread(_read, streams) for streams in (1, 2, 4, 8))
+        return len(self._buffers) * _BYTES_PER_THREAD / seconds
+
+    def peak(self, in_integers: bool) -> float:
+        """Operations a second."""
+        operations = _REPEATS * TILE_ROWS * LANES * (4 if in_integers else 2)
+        return len(self._buffers) * operations / self._on_every_thread(_compute, in_integers)
+
+    def _on_every_thread(self, work: Callable[[int, int], object], argument: int) -> float:
+        time.sleep(0.02)  # for the model's threads to stop spinning
+        with concurrent.futures.ThreadPoolExecutor(len(self._buffers)) as pool:
+            return _seconds(lambda: list(pool.map(lambda buffer: work(address(buffer), argument), self._buffers)))
+
+
+def report(folder: Path, precision: str, rounds: int) -> Iterator[str]:
+    with LLM.from_pretrained(folder, precision=precision) as llm:
+        backend, machine = llm.backend, Machine(llm.backend.threads)
+        assert isinstance(backend, NativeBackend)
+        torch.set_num_threads(1)
 
         def steps(size: int, count: int) -> float:
             spans = [Span(0, range(size), size * index, range(64), wanted=size == 1) for index in range(count)]
             return _seconds(lambda: [backend.step([span]) for span in spans]) / (size * count)
 
         def one_round() -> tuple[float, float, float, float]:
-            bandwidth = (
-                len(buffers) * _BYTES_PER_THREAD / min(on_every_thread(_read, streams) for streams in (1, 2, 4, 8))
-            )
-            peak = (
-                len(buffers)
-                * _REPEATS
-                * TILE_ROWS
-                * LANES
-                * (4 if integers else 2)
-                / on_every_thread(_compute, integers)
-            )
+            bandwidth, peak = machine.bandwidth(), machine.peak(in_integers=precision == "int8")
             # A prompt skips all of the last layer but its projection.
             work = 2 * backend.shape.layer_weights * (backend.shape.layers - 1) / backend.shape.layers
             return bandwidth, backend.weight_bytes / steps(1, 64), peak, work / steps(backend.step_tokens, 5)

@@ -7,7 +7,7 @@ from typing import Any
 from tests.support.models import built_once, run_module, standin
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
-QWEN_SHAPES = {
+QWEN_SHAPES: dict[str, dict[str, Any]] = {
     "qwen-0.5b": {
         "hidden_size": 896,
         "intermediate_size": 4864,
@@ -16,6 +16,29 @@ QWEN_SHAPES = {
         "num_key_value_heads": 2,
         "vocab_size": 151936,
         "tie_word_embeddings": True,
+    },
+    "qwen-1.5b": {
+        "hidden_size": 1536,
+        "intermediate_size": 8960,
+        "num_hidden_layers": 28,
+        "num_attention_heads": 12,
+        "num_key_value_heads": 2,
+        "vocab_size": 151936,
+        "tie_word_embeddings": True,
+    },
+    # Qwen3-Coder-30B-A3B's 8 of 128 experts, with half its width and 14 of its 48 layers.
+    "qwen-moe-3b": {
+        "model_type": "qwen3_moe",
+        "hidden_size": 1024,
+        "moe_intermediate_size": 512,
+        "num_experts": 128,
+        "num_experts_per_tok": 8,
+        "norm_topk_prob": True,
+        "num_hidden_layers": 14,
+        "num_attention_heads": 16,
+        "num_key_value_heads": 2,
+        "head_dim": 128,
+        "vocab_size": 151936,
     },
     "qwen-7b": {
         "hidden_size": 3584,
@@ -35,7 +58,9 @@ def random_model(shape: str) -> Path:
 def qwen_config(shape: str) -> Any:
     import transformers
 
-    return transformers.Qwen2Config(**QWEN_SHAPES[shape], bos_token_id=0, eos_token_id=0)
+    return transformers.AutoConfig.for_model(
+        **{"model_type": "qwen2"} | QWEN_SHAPES[shape], bos_token_id=0, eos_token_id=0
+    )
 
 
 def _build_random(shape: str, folder: str) -> None:
@@ -51,7 +76,8 @@ def _build_random(shape: str, folder: str) -> None:
         # Real tokens for every row, so that both servers sample over the whole of Qwen's vocabulary.
         tokenizer = _with_more_tokens(tokenizer, config.vocab_size)
     torch.manual_seed(0)
-    transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32).save_pretrained(folder)
+    number_type = torch.float32 if shape == "gptj-1b" else torch.bfloat16  # as each is published
+    transformers.AutoModelForCausalLM.from_config(config, dtype=number_type).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
 
 

@@ -21,15 +21,7 @@ def _peer(folder: Path, precision: str, workload: str) -> Server:
     return serve_peer(gguf(folder, precision), default_threads(), *flags, env=env)
 
 
-def _warm_up(*both: Server) -> None:
-    """So that no round pays for mapping the weights."""
-    for server in both:
-        workloads.complete(server, workloads.passage(999, 600), 8)
-
-
-def against_llama_cpp(
-    folder: Path, precision: str, names: list[str], rounds: int, label: str = ""
-) -> Iterator[Comparison]:
+def against_llama_cpp(folder: Path, precision: str, names: list[str], rounds: int) -> Iterator[Comparison]:
     if not names:
         return
     with servers.tabstop(folder, "--precision", precision) as ours:
@@ -38,15 +30,15 @@ def against_llama_cpp(
             theirs = "F16" if (precision, name) == ("float16", "decode") else "Q8_0"
             workload: Workload = getattr(workloads, name)
             with _peer(folder, theirs, name) as peer:
-                _warm_up(ours, peer)
+                workloads.warm_up(ours, peer)
                 results = run_in_turn(functools.partial(workload, ours), functools.partial(workload, peer), rounds)
-            yield Comparison(name + label, precision, f"llama.cpp {theirs}", *results)
+            yield Comparison(name, precision, f"llama.cpp {theirs}", *results)
 
 
 def against_no_speculation(folder: Path, precision: str, names: list[str], rounds: int) -> Iterator[Comparison]:
     flags = ("--precision", precision)
     with servers.tabstop(folder, *flags) as ours, servers.tabstop(folder, *flags, "--no-speculation") as plain:
-        _warm_up(ours, plain)
+        workloads.warm_up(ours, plain)
         for name in names:
             workload: Workload = getattr(workloads, name)
             results = run_in_turn(functools.partial(workload, ours), functools.partial(workload, plain), rounds)
@@ -67,7 +59,7 @@ def scoring_against_transformers(folder: Path, precision: str, rounds: int) -> I
         return Round(time.perf_counter() - began, ids.shape[1], 0)
 
     with servers.tabstop(folder, "--precision", precision) as ours:
-        _warm_up(ours)
+        workloads.warm_up(ours)
         theirs(rounds)
         results = run_in_turn(functools.partial(workloads.score, ours), theirs, rounds)
     yield Comparison("score", precision, "transformers float32", *results)
@@ -91,7 +83,7 @@ def flan_against_transformers(precision: str, rounds: int) -> Iterator[Compariso
         return Round(time.perf_counter() - began, inputs.input_ids.shape[1], written)
 
     with servers.tabstop(name, "--precision", precision) as ours:
-        _warm_up(ours)
+        workloads.warm_up(ours)
         theirs(rounds)
         results = run_in_turn(
             lambda number: workloads.complete(ours, prompt(number), count, temperature=0), theirs, rounds

@@ -59,6 +59,12 @@ def complete(server: Server, prompt: str | list[int], max_tokens: int, **options
     return Round(time.perf_counter() - began, last["usage"]["prompt_tokens"], last["usage"]["completion_tokens"])
 
 
+def warm_up(*servers: Server) -> None:
+    """So that no round pays for mapping the weights."""
+    for server in servers:
+        complete(server, passage(999, 600), 8)
+
+
 def _total(seconds: float, rounds: Sequence[Round]) -> Round:
     return Round(seconds, sum(each.prompt_tokens for each in rounds), sum(each.completion_tokens for each in rounds))
 

@@ -27,8 +27,8 @@ class Settings:
         "auto", "`auto` is CUDA if usable, else the CPU."
     )
     backend: Literal["auto", "native", "torch"] = field("auto", "`auto` is native wherever that is exact.")
-    precision: Literal["float32", "float16", "bfloat16", "int8"] | None = field(
-        None, "By default float16 on a CPU (int8 for a GGUF file), and bfloat16 on a GPU."
+    precision: Literal["float32", "float16", "bfloat16", "int8", "int4"] | None = field(
+        None, "By default float16 on a CPU, or a quantised file's own, and bfloat16 on a GPU."
     )
     threads: int | None = field(None, "CPU threads; by default, the physical performance cores.", 1, 1024)
     context_length: int | None = field(None, "The most tokens in a prompt and its reply, if below the model's.", 1)

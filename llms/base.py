@@ -142,7 +142,9 @@ class LLM:
 
     def _check_import(self, description: Description, sizes: Sizes) -> None:
         config = description.config
-        if config["model_type"] not in self.config.model_types or config.get("quantization_config"):
+        if config["model_type"] not in self.config.model_types or (
+            config.get("quantization_config") and not description.quantisation
+        ):
             from llms.backends.pytorch import loading
 
             loading.require_architecture(config)
@@ -150,7 +152,7 @@ class LLM:
                 loading.require_packages(config, self.settings.trust_remote_code)
         if (asked := fim.FORMATS.get(self.settings.fim_format or "")) and description.tokenizer_spec:
             formats.require_spelt(asked, formats.Evidence(description.has_marker, config["model_type"], ()))
-        room.warn_of_memory(sizes, config, self.settings)
+        room.warn_of_memory(sizes, description, self.settings)
 
     # Loading
 
@@ -307,7 +309,7 @@ class LLM:
     def create_backend(self, checkpoint: Checkpoint) -> Backend:
         from llms.backends.choice import choose_backend
 
-        return choose_backend(checkpoint.path, checkpoint.config, lambda: self.read_decoder(checkpoint), self.settings)
+        return choose_backend(checkpoint, lambda: self.read_decoder(checkpoint), self.settings)
 
     def apply_conventions(self, request: Request) -> Request:
         """Turns on the family's conventions, where the request leaves them open."""

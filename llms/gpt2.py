@@ -50,7 +50,7 @@ class GPT2(LLM):
                 score_scale=scale / (index + 1) if config.get("scale_attn_by_inverse_layer_idx") else scale,
             )
 
-        embedding, head = checkpoint.embedding_and_head("transformer.wte", tied_by_default=True)
+        embedding, head = checkpoint.stored_embedding_and_head("transformer.wte", tied_by_default=True)
         return Decoder(
             shape=shape,
             embedding=embedding,

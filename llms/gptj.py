@@ -42,7 +42,7 @@ class GPTJ(LLM):
                 down=checkpoint.linear(f"{block}.mlp.fc_out"),
             )
 
-        embedding, head = checkpoint.embedding_and_head("transformer.wte", tied_by_default=False)
+        embedding, head = checkpoint.stored_embedding_and_head("transformer.wte", tied_by_default=False)
         return Decoder(
             shape=shape,
             embedding=embedding,

@@ -20,7 +20,7 @@ class Llama(LLM):
 
     def read_decoder(self, checkpoint: Checkpoint) -> Decoder:
         shape = self.read_shape(checkpoint.config)
-        embedding, head = checkpoint.embedding_and_head("model.embed_tokens", self.tied_by_default)
+        embedding, head = checkpoint.stored_embedding_and_head("model.embed_tokens", self.tied_by_default)
         return Decoder(
             shape=shape,
             embedding=embedding,

@@ -35,7 +35,7 @@ def test_family_is_recognised_and_matches_transformers(tiny, name):
     assert [token.logprob for token in tokens] == pytest.approx(expected.amax(-1).tolist(), abs=1e-4)
 
 
-@pytest.mark.parametrize(("precision", "tolerance"), [("float16", 0.002), ("int8", 0.04)])
+@pytest.mark.parametrize(("precision", "tolerance"), [("float16", 0.002), ("int8", 0.04), ("int4", 0.45)])
 @pytest.mark.parametrize("name", ["starcoder", "gptj", "llama", "qwen3-many-experts"])
 def test_narrow_precisions_stay_close_and_ignore_chunks_and_threads(tiny, name, precision, tolerance):
     expected = checkpoints.reference(tiny(name))(torch.tensor([IDS])).logits[0]

@@ -6,9 +6,11 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Literal
 
 import attrs
+import numpy as np
 
 from configs.errors import ModelError
 from llms.aliases import also_called
+from llms.backends.quantised import Quantised, as_tensor
 from llms.backends.rotary_scaling import Llama3Bands, Yarn
 
 if TYPE_CHECKING:
@@ -99,7 +101,7 @@ class DecoderShape:
     window: int | None = None
     """How many positions a token sees, itself included."""
     sensitive_head: bool = False
-    """The last hidden state has outliers, so the head stays in 16 bits at int8."""
+    """The last hidden state has outliers, so the head stays in 16 bits at int8 and int4."""
     mixture: Mixture | None = None
 
     def __attrs_post_init__(self) -> None:
@@ -119,20 +121,24 @@ class DecoderShape:
 
 @attrs.frozen
 class Linear:
-    weight: Tensor
+    stored: Tensor | Quantised = attrs.field(alias="weight")
     """[output][input]"""
     bias: Tensor | None = None
 
+    @property
+    def weight(self) -> Tensor:
+        return as_tensor(self.stored)
+
     def split(self, sizes: list[int], groups: int = 1) -> list[Linear]:
         """Takes a fused layer apart. Each of its `groups` holds one run of each part, of these sizes."""
-
-        def parts(fused: Tensor) -> list[Tensor]:
-            if len(fused) != groups * sum(sizes):
-                raise _mismatch("fused attention layer", (len(fused),), (groups * sum(sizes),))
-            return [part.flatten(0, 1) for part in fused.unflatten(0, (groups, -1)).split(sizes, dim=1)]
-
-        biases = [None] * len(sizes) if self.bias is None else parts(self.bias)
-        return [Linear(weight, bias) for weight, bias in zip(parts(self.weight), biases, strict=True)]
+        outputs = groups * sum(sizes)
+        for fused in (self.stored, self.bias):
+            if fused is not None and len(fused) != outputs:
+                raise _mismatch("fused attention layer", (len(fused),), (outputs,))
+        parts = np.split(np.arange(outputs).reshape(groups, -1), np.cumsum(sizes)[:-1], axis=1)
+        return [
+            Linear(self.stored[rows], None if self.bias is None else self.bias[rows]) for rows in map(np.ravel, parts)
+        ]
 
 
 @attrs.frozen
@@ -182,7 +188,7 @@ class Decoder:
     """
 
     shape: DecoderShape
-    embedding: Tensor
+    stored_embedding: Tensor | Quantised = attrs.field(alias="embedding")
     embedding_scale: float = 1.0
     position_embedding: Tensor | None = None
     read_layer: Callable[[int], Layer]
@@ -191,11 +197,15 @@ class Decoder:
 
     def __attrs_post_init__(self) -> None:
         shape = self.shape
-        _expect("embedding", Linear(self.embedding), shape.vocab_size, shape.width)
+        _expect("embedding", Linear(self.stored_embedding), shape.vocab_size, shape.width)
         if self.position_embedding is not None:
             _expect("position embedding", Linear(self.position_embedding), shape.context_length, shape.width)
         _expect("final norm", self.final_norm, shape.width)
         _expect("head", self.head, shape.vocab_size, shape.width)
+
+    @property
+    def embedding(self) -> Tensor:
+        return as_tensor(self.stored_embedding)
 
     def layer(self, index: int) -> Layer:
         shape, layer = self.shape, self.read_layer(index)
@@ -223,8 +233,8 @@ class Decoder:
 
 
 def _expect(name: str, part: Linear | Norm, *size: int) -> None:
-    if tuple(part.weight.shape) != size:
-        raise _mismatch(name, tuple(part.weight.shape), size)
+    if (found := tuple((part.stored if isinstance(part, Linear) else part.weight).shape)) != size:
+        raise _mismatch(name, found, size)
     if part.bias is not None and tuple(part.bias.shape) != size[:1]:
         raise _mismatch(f"bias of the {name}", tuple(part.bias.shape), size[:1])
 

@@ -36,7 +36,8 @@ def available_memory() -> int:
 
 def require_memory(needed: int, precision: str) -> None:
     if needed > (available := available_memory()):
-        advice = "choose a smaller model" if precision == "int8" else "try --precision int8 or a smaller model"
+        narrower = {"float32": "int8", "float16": "int8", "int8": "int4"}.get(precision)
+        advice = f"try --precision {narrower} or a smaller model" if narrower else "choose a smaller model"
         raise ModelError(
             f"This model needs {needed / 2**30:.1f} GiB at {precision}, "
             f"but only {available / 2**30:.1f} GiB of memory is free; {advice}."

@@ -16,10 +16,12 @@ from bentoml._internal.configuration.containers import BentoMLContainer
 from bentoml.exceptions import BentoMLException
 
 from configs.errors import ModelError
+from llms.store.checkpoint import Checkpoint
 from llms.store.home import require_home
 
-# A stored model is a folder that transformers can read, with a tokenizer.json and with weights as safetensors.
-FORMAT = "1"
+# Format 1 is a folder that transformers can read, with a tokenizer.json and with weights as safetensors.
+# Format 2 is the same, but for matrices that are still a GGUF file's blocks.
+_PLAIN_FORMAT, _BLOCK_FORMAT = "1", "2"
 _TAG_LENGTH = 63
 
 
@@ -58,7 +60,7 @@ def damage(model: bentoml.Model) -> str | None:
 
 
 def check(model: bentoml.Model) -> bentoml.Model:
-    if model.info.labels.get("tabstop_format", FORMAT) != FORMAT:
+    if model.info.labels.get("tabstop_format", _PLAIN_FORMAT) not in (_PLAIN_FORMAT, _BLOCK_FORMAT):
         raise ModelError(f"{model.tag} was stored by a newer tabstop; upgrade to open it.")
     if name := damage(model):
         raise ModelError(
@@ -105,13 +107,14 @@ def _staging() -> Iterator[Path]:
 
 
 def _describe(folder: Path, tag: bentoml.Tag, labels: Mapping[str, str]) -> None:
+    has_blocks = Checkpoint(folder).has_blocks
     # Not `bentoml.models.create`, which copies the weights a second time and reports the save to BentoML's makers.
     model = bentoml.Model.create(
         tag,
         module="",
         api_version="v1",
         signatures={},
-        labels={**labels, "tabstop_format": FORMAT},
+        labels={**labels, "tabstop_format": _BLOCK_FORMAT if has_blocks else _PLAIN_FORMAT},
         metadata={"files": {path.name: path.stat().st_size for path in sorted(folder.iterdir())}},
         context=bentoml.models.ModelContext("tabstop", {}),
     )

@@ -14,6 +14,9 @@ import safetensors
 from configs.errors import ModelError
 from configs.strict import decode_text
 from llms.backends.decoder import Linear, Norm
+from llms.backends.quantised import Quantised, as_tensor
+from llms.store import gptq
+from llms.store.blocks import BlockFile, BlockMatrix
 from llms.text.tokenizer import added_tokens
 
 if TYPE_CHECKING:
@@ -21,6 +24,8 @@ if TYPE_CHECKING:
 
 # A key that tabstop adds to config.json: the names of what a converted model was made from.
 NAMES = "tabstop_names"
+# Another, in a model that keeps a GGUF file's blocks: what that file's quantisation is called.
+QUANTISATION = "tabstop_quantisation"
 _WRAPPER = re.compile(
     r"^(?:(?:module|_orig_mod)\.)+|\b_(?:orig_mod|(?:fsdp_wrapped|checkpoint_wrapped|forward)_module)\."
 )
@@ -94,6 +99,23 @@ class Description:
         """The part of a config in several parts that describes what writes the text."""
         return dict(self.config.get("decoder") or self.config.get("text_config") or self.config)
 
+    @functools.cached_property
+    def gptq_settings(self) -> dict[str, Any] | None:
+        """If tabstop can read this checkpoint's GPTQ tensors. Early ones have the settings in a file of their own."""
+        settings = self.config.get("quantization_config") or {"quant_method": "gptq"} | self.json(
+            "quantize_config.json"
+        )
+        return settings if gptq.is_native(settings) else None
+
+    @property
+    def has_blocks(self) -> bool:
+        return QUANTISATION in self.config
+
+    @property
+    def quantisation(self) -> str | None:
+        """Its name, if the checkpoint holds integers that the native backend can run."""
+        return f"GPTQ-Int{self.gptq_settings['bits']}" if self.gptq_settings else self.config.get(QUANTISATION)
+
     def token_ids(self, key: str) -> set[int]:
         """What the config and the generation config give for a key such as `eos_token_id`."""
         values = (config.get(key) for config in (self.config, self.decoder_config, self.json("generation_config.json")))
@@ -112,47 +134,75 @@ class Description:
 
 
 class Checkpoint(Description):
-    """Tensors are mapped from their files, so they take no memory of their own."""
+    """Tensors are mapped from their files, so they take no memory of their own.
+
+    `find`, `tensor` and `embedding_and_head` dequantise. The other methods leave a quantised matrix as it is.
+    """
 
     def __init__(self, path: Path) -> None:
         super().__init__(lambda name: path / name if (path / name).is_file() else None)
         self.path = path
 
     @functools.cached_property
-    def _files(self) -> dict[str, tuple[Any, str]]:
-        """Each tensor's file, and its name there."""
-        opened = map(open_safetensors, sorted(self.path.glob("*.safetensors")))
-        return {unwrapped(name): (file, name) for file in opened for name in file.keys()}  # noqa: SIM118
+    def _readers(self) -> dict[str, Callable[[], torch.Tensor | BlockMatrix]]:
+        readers: dict[str, Callable[[], Any]] = {}
+        for path in sorted(self.path.glob("*.safetensors")):
+            file = open_safetensors(path)
+            readers |= {unwrapped(name): functools.partial(file.get_tensor, name) for name in file.keys()}  # noqa: SIM118
+            if self.has_blocks:
+                blocks = BlockFile(path)
+                readers |= {name: functools.partial(blocks.matrix, name) for name in blocks.names}
+        return readers
 
     @property
     def names(self) -> list[str]:
-        return list(self._files)
+        return list(self._readers)
+
+    def find_stored(self, name: str) -> torch.Tensor | Quantised | None:
+        """A checkpoint of the bare model lacks the first part of each name, such as `transformer.`."""
+        for each in (name, name.partition(".")[2]):
+            if each in self._readers:
+                return self._readers[each]()
+            layer = each.removesuffix(".weight")
+            if f"{layer}.qweight" in self._readers and self.gptq_settings:
+                return gptq.read_matrix(self.gptq_settings, layer, self.find)
+        return None
+
+    def stored(self, name: str) -> torch.Tensor | Quantised:
+        if (found := self.find_stored(name)) is None:
+            raise ModelError(f"The model is damaged: it has no tensor {name}.")
+        return found
 
     def find(self, name: str) -> torch.Tensor | None:
-        """A checkpoint of the bare model lacks the first part of each name, such as `transformer.`."""
-        found = next((each for each in (name, name.partition(".")[2]) if each in self._files), None)
-        if found is None:
-            return None
-        file, stored_name = self._files[found]
-        return file.get_tensor(stored_name)  # type: ignore[no-any-return]
+        return None if (found := self.find_stored(name)) is None else _as_transformers_holds(found)
 
     def tensor(self, name: str) -> torch.Tensor:
-        if (tensor := self.find(name)) is None:
-            raise ModelError(f"The model is damaged: it has no tensor {name}.")
-        return tensor
+        return _as_transformers_holds(self.stored(name))
 
     def linear(self, name: str, bias: bool = True, transposed: bool = False) -> Linear:
-        weight = self.tensor(f"{name}.weight")
-        return Linear(weight.T if transposed else weight, self.tensor(f"{name}.bias") if bias else None)
+        weight = self.stored(f"{name}.weight")
+        if transposed and not isinstance(weight, Quantised):
+            weight = weight.T
+        return Linear(weight, self.tensor(f"{name}.bias") if bias else None)
 
     def norm(self, name: str, bias: bool = True) -> Norm:
         return Norm(self.tensor(f"{name}.weight"), self.tensor(f"{name}.bias") if bias else None)
 
-    def embedding_and_head(self, name: str, tied_by_default: bool) -> tuple[torch.Tensor, torch.Tensor]:
+    def stored_embedding_and_head(
+        self, name: str, tied_by_default: bool
+    ) -> tuple[torch.Tensor | Quantised, torch.Tensor | Quantised]:
         """A tied pair may be saved under either name, or both."""
-        embedding, head = self.find(f"{name}.weight"), self.find("lm_head.weight")
+        embedding, head = self.find_stored(f"{name}.weight"), self.find_stored("lm_head.weight")
         if self.config.get("tie_word_embeddings", tied_by_default):
             embedding, head = (head if embedding is None else embedding), (embedding if head is None else head)
         if embedding is None or head is None:
-            return self.tensor(f"{name}.weight"), self.tensor("lm_head.weight")
+            return self.stored(f"{name}.weight"), self.stored("lm_head.weight")
         return embedding, head
+
+    def embedding_and_head(self, name: str, tied_by_default: bool) -> tuple[torch.Tensor, torch.Tensor]:
+        embedding, head = self.stored_embedding_and_head(name, tied_by_default)
+        return as_tensor(embedding), as_tensor(head)
+
+
+def _as_transformers_holds(stored: torch.Tensor | Quantised) -> torch.Tensor:
+    return stored.dequantise().T if isinstance(stored, BlockMatrix) and stored.is_transposed else as_tensor(stored)

@@ -10,7 +10,7 @@ _MIXTRAL_NAMES = {"gate": "w1", "up": "w3", "down": "w2"}
 
 def read_experts(checkpoint: Checkpoint, block: str, count: int) -> tuple[Linear, list[MLP]]:
     """The router, and the experts."""
-    is_mixtrals = checkpoint.find(f"{block}.block_sparse_moe.gate.weight") is not None
+    is_mixtrals = checkpoint.find_stored(f"{block}.block_sparse_moe.gate.weight") is not None
     mixture, names = (f"{block}.block_sparse_moe", _MIXTRAL_NAMES) if is_mixtrals else (f"{block}.mlp", _QWEN_NAMES)
     router = checkpoint.linear(f"{mixture}.gate", bias=False)
     if (stacked := checkpoint.find(f"{mixture}.experts.gate_up_proj")) is None:

@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import logging
 from collections.abc import Callable
 from pathlib import Path
 
@@ -18,6 +19,8 @@ from llms.store.lora import MergedAdapter, base_name, is_adapter
 from llms.store.sources import Folder, Sizes, Source, short_name
 from llms.store.tokenizer_files import TOKENIZER_FILES, copy_tokenizer
 from llms.store.weights import copy_weights, has_weights, weight_sizes
+
+logger = logging.getLogger("tabstop")
 
 Check = Callable[[Description, Sizes], None]
 
@@ -52,7 +55,8 @@ class Origin:
     def store(self, family: str, check: Check = lambda *_: None) -> bentoml.Model:
         """`check` may refuse the model before its weights are fetched."""
         if self._stored:
-            return self._stored
+            is_tag = self._refresh and not is_local_model(self._name) and bento.get(self._name)
+            return self._upgraded(self._stored, family, check) if is_tag else self._stored
         source = self._source
         if not bento.whole(self._tag):
             check(self.describe(), sizes := weight_sizes(source))
@@ -64,6 +68,22 @@ class Origin:
             "ref": self._revision or "main",
         }
         return bento.check(bento.save(self._tag, labels | self._choices, self._write))
+
+    @staticmethod
+    def _upgraded(stored: bentoml.Model, family: str, check: Check) -> bentoml.Model:
+        """Format 1 held a GGUF file dequantised. Its integers can only be had from that file again."""
+        labels, config = stored.info.labels, Checkpoint(Path(stored.path)).config
+        if "tabstop_precision" not in config or "source" not in labels:
+            return stored
+        revision = labels["ref"] if labels["ref"] != "main" else None
+        origin = Origin(labels["source"], revision, labels.get("tokenizer"), labels.get("base_model"), refresh=True)
+        try:
+            newer = origin.store(family, check)
+        except ModelError as error:
+            logger.warning("%s stays as it is, since its source cannot be read again: %s", stored.tag, error)
+            return stored
+        logger.warning("%s is now %s; `bentoml models delete %s` frees its space.", stored.tag, newer.tag, stored.tag)
+        return newer
 
     @property
     def _choices(self) -> dict[str, str]:

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from configs.errors import ModelError
+from llms.backends.quantised import Quantised
 from llms.store.checkpoint import NAMES, Checkpoint, read_json
 from llms.store.sources import Converted, Sizes, Source
 from llms.store.tokenizer_files import TOKENIZER_FILES, VOCABULARIES
@@ -56,7 +57,7 @@ class MergedAdapter(Converted):
         changes_base = str(config.get("init_lora_weights")).startswith(("pissa", "olora", "corda", "loftq"))
         if feature := next((key for key in _UNSUPPORTED if config.get(key)), changes_base and "init_lora_weights"):
             raise ModelError(f"tabstop cannot merge a LoRA with this {feature}; use peft's merge_and_unload first.")
-        if base.config.get("quantization_config"):
+        if base.config.get("quantization_config") or base.gptq_settings:
             raise ModelError("A LoRA cannot be merged into quantised weights; name the original with --base-model.")
 
     @property
@@ -131,7 +132,7 @@ class MergedAdapter(Converted):
         """A base that was saved without its head lacks the first part of each name."""
         return name if name in self._base.names or name == "lm_head.weight" else name.partition(".")[2]
 
-    def tensors(self) -> Iterator[tuple[str, torch.Tensor]]:
+    def tensors(self) -> Iterator[tuple[str, torch.Tensor | Quantised]]:
         sources = {name: name for name in self._base.names}
         if self._tied_embedding and self._touches_tied_pair:
             sources["lm_head.weight"] = self._tied_embedding
@@ -140,8 +141,11 @@ class MergedAdapter(Converted):
             raise ModelError(f"The LoRA does not fit its base model, which has no tensor {unknown[0]}.")
         for stored, source in sources.items():
             name = changed.get(stored, "")
+            if name not in self._updates:
+                yield stored, self._replacements[name] if name else self._base.stored(source)
+                continue
             tensor = self._replacements[name] if name in self._replacements else self._base.tensor(source)
-            yield stored, self._merge(name, tensor) if name in self._updates else tensor
+            yield stored, self._merge(name, tensor)
 
     def _merge(self, name: str, weight: torch.Tensor) -> torch.Tensor:
         module, parts = name.removesuffix(".weight"), self._updates[name]

@@ -2,20 +2,19 @@
 
 import logging
 import shutil
-from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 from rich.filesize import decimal
 
 from configs.errors import ModelError
 from configs.settings import Settings
 from llms.backends import resources
+from llms.store.checkpoint import Description
 from llms.store.sources import Sizes
 
 logger = logging.getLogger("tabstop")
 
-_BYTES_PER_WEIGHT = {"float32": 4, "float16": 2, "bfloat16": 2, "int8": 1.06}
+_BYTES_PER_WEIGHT = {"float32": 4, "float16": 2, "bfloat16": 2, "int8": 1.06, "int4": 0.65}
 
 
 def require_disk(sizes: Sizes, store: Path) -> None:
@@ -35,13 +34,14 @@ def require_disk(sizes: Sizes, store: Path) -> None:
             )
 
 
-def warn_of_memory(sizes: Sizes, config: Mapping[str, Any], settings: Settings) -> None:
+def warn_of_memory(sizes: Sizes, description: Description, settings: Settings) -> None:
     """Only a warning, since a model may be imported for another machine."""
-    precision = settings.precision or config.get("tabstop_precision", "float16")
-    stored_as = config.get("dtype") or config.get("torch_dtype") or "float32"
-    ratio = (
-        1 if config.get("quantization_config") else _BYTES_PER_WEIGHT[precision] / _BYTES_PER_WEIGHT.get(stored_as, 2)
-    )
+    config = description.config
+    if description.quantisation or config.get("quantization_config"):
+        precision, ratio = description.quantisation or "its own precision", 1.0
+    else:
+        precision, stored_as = settings.precision or "float16", config.get("dtype") or config.get("torch_dtype")
+        ratio = _BYTES_PER_WEIGHT[precision] / _BYTES_PER_WEIGHT.get(stored_as or "float32", 2)
     try:
         resources.require_memory(int(sizes.to_store * ratio), precision)
     except ModelError as error:

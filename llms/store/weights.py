@@ -11,10 +11,12 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import more_itertools
 import rich.console
 import rich.progress
 
 from configs.errors import ModelError
+from llms.store.blocks import BlockMatrix
 from llms.store.checkpoint import open_safetensors, read_json, unwrapped
 from llms.store.sources import Converted, Sizes, Source
 
@@ -116,22 +118,22 @@ def _read_pickle(path: Path) -> dict[str, torch.Tensor]:
     return content
 
 
-def write_shards(tensors: Iterable[tuple[str, torch.Tensor]], folder: Path, total_bytes: int) -> None:
+def write_shards(tensors: Iterable[tuple[str, torch.Tensor | BlockMatrix]], folder: Path, total_bytes: int) -> None:
     """Holds one small shard in memory at a time."""
     import safetensors.torch
-    import torch
 
     weight_map: dict[str, str] = {}
     with progress() as bar:
         task = bar.add_task("Storing weights", total=total_bytes)
-        for number, shard in enumerate(_in_shards(tensors), start=1):
+        shards = more_itertools.constrained_batches(
+            tensors, _SHARD_BYTES, get_len=lambda each: each[1].nbytes, strict=False
+        )
+        for number, shard in enumerate(map(dict, shards), start=1):
             name = f"model-{number:05}.safetensors"
-            # Tied tensors share their memory, which safetensors refuses.
-            copies = {
-                key: tensor.detach().clone(memory_format=torch.contiguous_format) for key, tensor in shard.items()
-            }
+            copies = {key: _copy(tensor) for key, tensor in shard.items()}
+            labels = {key: tensor.label for key, tensor in shard.items() if isinstance(tensor, BlockMatrix)}
             try:
-                safetensors.torch.save_file(copies, folder / name, {"format": "pt"})
+                safetensors.torch.save_file(copies, folder / name, {"format": "pt"} | labels)
             except safetensors.SafetensorError as error:
                 raise OSError(str(error)) from None
             del copies
@@ -141,14 +143,13 @@ def write_shards(tensors: Iterable[tuple[str, torch.Tensor]], folder: Path, tota
     _write_index(folder, weight_map)
 
 
-def _in_shards(tensors: Iterable[tuple[str, torch.Tensor]]) -> Iterator[dict[str, torch.Tensor]]:
-    shard: dict[str, torch.Tensor] = {}
-    for name, tensor in tensors:
-        if shard and sum(each.nbytes for each in shard.values()) + tensor.nbytes > _SHARD_BYTES:
-            yield shard
-            shard = {}
-        shard[name] = tensor
-    yield shard
+def _copy(stored: torch.Tensor | BlockMatrix) -> torch.Tensor:
+    """Tied tensors share their memory, which safetensors refuses."""
+    import torch
+
+    if isinstance(stored, BlockMatrix):
+        return torch.tensor(stored.data)
+    return stored.detach().clone(memory_format=torch.contiguous_format)
 
 
 def _write_index(folder: Path, weight_map: dict[str, str]) -> None:

@@ -76,7 +76,10 @@ def test_the_evaluation_harness_gets_its_own_models_scores(tmp_path):
 
 
 @pytest.mark.full
-def test_a_gptq_checkpoint_loads(tmp_path):
+@pytest.mark.parametrize(
+    "options", [{"bits": 4}, {"bits": 4, "desc_act": True, "sym": False, "act_group_aware": False}], ids=str
+)
+def test_a_checkpoint_from_a_real_gptq_quantiser_scores_as_in_its_own_loader(tmp_path, options):
     sizes = {
         "hidden_size": 64,
         "intermediate_size": 128,
@@ -85,8 +88,8 @@ def test_a_gptq_checkpoint_loads(tmp_path):
         "mlp_bias": False,
     }
     folder = checkpoints.build("llama-biased", tmp_path / "plain", **sizes)
-    scores = last_json(extras.run_script("gptq.py", folder, tmp_path / "quantised"))
-    assert scores["found"] == pytest.approx(scores["expected"], abs=0.1)
+    scores = last_json(extras.run_script("gptq.py", folder, tmp_path / "quantised", json.dumps(options)))
+    assert scores["found"] == dict.fromkeys(("native", "torch"), pytest.approx(scores["expected"], abs=0.1))
 
 
 @pytest.mark.full

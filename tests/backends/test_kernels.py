@@ -8,19 +8,22 @@ import numpy as np
 import pytest
 import safetensors.torch
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from llms import LLM
 from llms.backends.decoder import Linear
+from llms.backends.native import formats, precisions
 from llms.backends.native.kernels import linear
+from llms.backends.native.kernels.block_tiles import Scaling
 from llms.backends.native.kernels.functions import Activation
 from llms.backends.native.memory import Activations, Arena, padded
-from llms.backends.native.packing import pack
+from llms.backends.native.packing import Part, pack
 from llms.backends.native.pool import Pool
 from llms.backends.native.stages import StageWriter
 from llms.engine import rows
-from tests.support import PROJECT, checkpoints
+from llms.store.blocks import BlockMatrix
+from tests.support import PROJECT, checkpoints, quantised
 from tests.support.checkpoints import IDS
 from tests.support.engines import all_logits
 
@@ -37,7 +40,8 @@ def run_linear(x, layer, precision, activation=Activation.NONE, threads=2):
     arena = Arena()
     source, target = Activations(arena, len(x), x.shape[1]), Activations(arena, len(x), len(layer.weight))
     writer = StageWriter(arena, threads, len(x), x.shape[1])
-    writer.linear(pack(arena, [layer], precision), source, target, activation)
+    weight_format = precisions.named(precision).plain if isinstance(precision, str) else precision
+    writer.linear(pack(arena, [[Part(layer, weight_format)]]), source, target, activation)
     source.write(x.numpy())
     pool = Pool(threads, linear.scratch_bytes(padded(x.shape[1])))
     pool.run(writer.finish(), len(x))
@@ -55,6 +59,50 @@ def test_linear_layer_of_any_size_matches_torch_and_its_own_single_rows(count, i
     assert torch.equal(run_linear(x[-1:], layer, precision, threads=1), result[-1:])
 
 
+def rounded_to_int8(x):
+    groups = x.unflatten(1, (-1, 32))
+    scales = groups.abs().amax(2, keepdim=True) / 127
+    return ((groups * (1 / scales)).round() * scales).flatten(1)
+
+
+@pytest.mark.parametrize("kind", quantised.TILED_TYPES)
+@settings(max_examples=15)
+@given(st.integers(1, 110), st.integers(1, 19), st.integers(1, 70), st.sampled_from([None, None, 0, 255]))
+def test_each_gguf_type_runs_from_its_own_integers(kind, count, blocks, outputs, fill):
+    inputs = blocks * 32 if quantised.block_size(kind)[0] == 32 else (blocks % 3 + 1) * 256
+    torch.manual_seed(count)
+    x, data = torch.randn(count, inputs), quantised.random_blocks(kind, (outputs, inputs), count, fill)
+    x[0] = -1  # with the largest integers, the sum nearest to overflowing 16 bits
+    x = (
+        rounded_to_int8(x)
+        if kind != "Q8_0"
+        else x.clamp(-1, 1).mul(32767).round().div(32767).index_fill(1, torch.tensor(0), -1)
+    )
+    layer = Linear(BlockMatrix(kind, data), torch.randn(outputs))
+    result = run_linear(x, layer, formats.EXACT[kind])
+    expected = x.double() @ quantised.dequantised(kind, data).double().T + layer.bias
+    torch.testing.assert_close(result, expected.float(), atol=5e-5, rtol=1e-5)
+    assert torch.equal(run_linear(x[-1:], layer, formats.EXACT[kind], threads=1), result[-1:])
+
+
+@pytest.mark.parametrize("bits", [4, 6])
+@given(st.integers(1, 70), st.integers(1, 100), st.sampled_from([0, 0.3, -5]), st.sampled_from([0, 1e-3, 1]))
+@settings(max_examples=30)
+def test_a_fitted_grid_beats_one_from_the_least_weight_to_the_greatest(bits, outputs, inputs, mean, spread):
+    torch.manual_seed(inputs)
+    weights = torch.randn(outputs, inputs) * spread + mean
+    found = run_linear(torch.eye(inputs), Linear(weights), formats.Blocks(bits, Scaling.ZERO_POINT)).T
+    runs = torch.nn.functional.pad(weights, (0, -inputs % 32)).unflatten(1, (-1, 32 if bits == 4 else 16))
+    low = runs.amin(2, keepdim=True).clamp_max(0)
+    step = ((runs.amax(2, keepdim=True).clamp_min(0) - low) / (2**bits - 1)).clamp_min(1e-9)
+    plain_error = (((runs - low) / step).round() * step + low - runs).norm()
+    is_typical = spread == 1 and abs(mean) < 1 and outputs > 8 and inputs >= 32
+    # Beyond the fit, a scale is rounded to float16 and a zero point to a quarter.
+    assert (found - weights).norm() <= plain_error + (
+        0 if is_typical else step.expand_as(runs).norm() / 8 + 1e-3 * weights.norm()
+    )
+
+
 @pytest.mark.parametrize("activation", ACTIVATIONS)
 def test_activations_match_torch_far_into_both_tails(activation):
     x = torch.cat([torch.linspace(-12, 12, 500), torch.tensor([-1e4, -100, -70, 0, 70, 100, 1e4])])[:, None]
@@ -62,7 +110,7 @@ def test_activations_match_torch_far_into_both_tails(activation):
     torch.testing.assert_close(result, ACTIVATIONS[activation](x.double()).float(), atol=2e-6, rtol=2e-6)
 
 
-@pytest.mark.parametrize("precision", ["float32", "float16", "int8"])
+@pytest.mark.parametrize("precision", ["float32", "float16", "int8", "int4"])
 @pytest.mark.parametrize("poison", [torch.nan, torch.inf])
 def test_a_value_that_is_not_finite_spoils_its_own_row_only(precision, poison):
     x = torch.ones(3, 40)

@@ -144,6 +144,14 @@ def test_a_checkpoint_that_the_usual_code_would_misread_is_refused(tmp_path, nam
 @pytest.mark.skipif(bool(importlib.util.find_spec("gptqmodel")), reason="the loader is installed")
 def test_a_missing_loader_is_named_by_its_extra(tmp_path):
     folder = checkpoints.build("llama", tmp_path / "quantised")
-    checkpoints.edit_config(folder, quantization_config={"quant_method": "gptq", "bits": 4})
+    checkpoints.edit_config(folder, quantization_config={"quant_method": "gptq", "bits": 3})
     with pytest.raises(ModelError, match=r"\[gptq\]"):
         LLM.from_pretrained(folder)
+
+
+@pytest.mark.parametrize("name", ["qwen3-moe-sparse", "mixtral"])
+def test_a_precision_applies_to_the_experts(tiny, name):
+    expected = checkpoints.reference(tiny(name))(torch.tensor([IDS])).logits[0]
+    with LLM.from_pretrained(tiny(name), backend="torch", precision="int8") as llm:
+        assert not [key for key, _ in llm.backend.model.named_parameters() if "experts" in key]
+        assert 0 < checkpoints.relative_error(name, all_logits(llm.backend, IDS), expected) < 0.04

@@ -8,19 +8,21 @@ import transformers
 
 from llms import LLM
 
-source, target = sys.argv[1:]
+source, target, options = sys.argv[1:]
 tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(source, pad_token="<|endoftext|>")
 torch.manual_seed(0)
 samples = [tokenizer.decode(torch.randint(1, 300, (60,))) for _ in range(8)]
-config = transformers.GPTQConfig(bits=4, group_size=32, dataset=samples, tokenizer=tokenizer)
+config = transformers.GPTQConfig(group_size=32, dataset=samples, tokenizer=tokenizer, **json.loads(options))
 transformers.AutoModelForCausalLM.from_pretrained(source, quantization_config=config, device_map="cpu").save_pretrained(
     target
 )
 tokenizer.save_pretrained(target)
 
-with LLM.from_pretrained(target) as llm:
-    prompt, rest = llm.tokenizer.encode("def area"), llm.tokenizer.encode("(width, height):")
-    found, size = llm.score("def area", "(width, height):"), llm.tokenizer.size
+found = {}
+for backend in ("native", "torch"):
+    with LLM.from_pretrained(target, backend=backend) as llm:
+        prompt, rest = llm.tokenizer.encode("def area"), llm.tokenizer.encode("(width, height):")
+        found[backend], size = llm.score("def area", "(width, height):"), llm.tokenizer.size
 with torch.inference_mode():
     logits = transformers.AutoModelForCausalLM.from_pretrained(target, device_map="cpu")(
         torch.tensor([prompt + rest])

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from llms import LLM
-from tests.support import traffic
+from tests.support import checkpoints, quantised, traffic
 from tests.support.engines import Driver, ids_of, scripted
 from tests.support.gpu import DEVICES
 
@@ -33,15 +33,28 @@ def test_on_a_scripted_backend(pages, visits, step_tokens):
 
 @pytest.fixture(
     scope="module",
-    params=[("qwen2", "float16"), ("starcoder", "int8"), ("gptj", "float32"), ("qwen3-many-experts", "int8")],
+    params=[
+        ("qwen2", "float16"),
+        ("starcoder", "int8"),
+        ("gptj", "float32"),
+        ("qwen3-many-experts", "int8"),
+        ("qwen3-moe", "every GGUF type"),
+        pytest.param(("qwen3-moe", "GPTQ"), marks=pytest.mark.full),
+        pytest.param(("qwen2", "int4"), marks=pytest.mark.full),
+    ],
     ids=str,
 )
-def native_pair(request, tiny):
-    name, precision = request.param
-    with (
-        LLM.from_pretrained(tiny(name), precision=precision, threads=3) as crowded,
-        LLM.from_pretrained(tiny(name), precision=precision, threads=1) as quiet,
-    ):
+def native_pair(request, tiny, tmp_path_factory):
+    (name, weights), folder = request.param, tmp_path_factory.mktemp("quantised")
+    if weights == "every GGUF type":
+        file, plain = quantised.write_mixed_gguf(name, folder)
+        settings = {"model": file, "tokenizer": str(plain)}
+    elif weights == "GPTQ":
+        source = checkpoints.build(name, folder / "source", **quantised.GPTQ_SIZES)
+        settings = {"model": quantised.write_gptq(source, folder, desc_act=True)[0]}
+    else:
+        settings = {"model": tiny(name), "precision": weights}
+    with LLM.from_pretrained(threads=3, **settings) as crowded, LLM.from_pretrained(threads=1, **settings) as quiet:
         crowded.backend.page_count = 128 // crowded.backend.page_size  # barely more than the longest request needs
         drivers = Driver(crowded.backend, crowded.tokenizer), Driver(quiet.backend, quiet.tokenizer)
         yield drivers

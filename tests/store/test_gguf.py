@@ -21,64 +21,14 @@ from llms.store.gguf import tokenizer as gguf_tokenizer
 from llms.store.gguf.header import read_header
 from llms.text.tokenizer import Tokenizer
 from tests.conftest import SMOLLM2
-from tests.support import checkpoints, extras, to_gguf
+from tests.support import checkpoints, extras, models
 from tests.support import vocabularies as v
 from tests.support.checkpoints import IDS, reply
 from tests.support.engines import all_logits
 from tests.support.http import serving
+from tests.support.to_gguf import write_gguf
 
 TEXT = v.SAMPLE + "x = 12345 + 0.5  # grün 😀 中文\r\n\tdon't\n\n\n"
-
-
-def write_gguf(folder, path, architecture, fused=False, split_max_tensors=0):
-    """Names tensors by the gguf package's own table."""
-    checkpoint, writer = Checkpoint(folder), gguf.GGUFWriter(path, architecture, split_max_tensors=split_max_tensors)
-    config = checkpoints.reference(folder).config
-    writer.add_block_count(config.num_hidden_layers)
-    writer.add_context_length(config.max_position_embeddings)
-    writer.add_embedding_length(config.hidden_size)
-    writer.add_feed_forward_length(getattr(config, "intermediate_size", None) or config.n_inner)
-    writer.add_head_count(config.num_attention_heads)
-    writer.add_head_count_kv(key_heads := getattr(config, "num_key_value_heads", 1))
-    writer.add_key_length(getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads)
-    writer.add_layer_norm_eps(1e-5)
-    writer.add_layer_norm_rms_eps(1e-6)
-    if rope := getattr(config, "rope_parameters", None):
-        writer.add_rope_freq_base(rope["rope_theta"])
-        if rope["rope_type"] != "default":
-            writer.add_rope_scaling_type(gguf.RopeScalingType(rope["rope_type"]))
-            writer.add_rope_scaling_factor(rope["factor"])
-        if rope["rope_type"] == "yarn":
-            writer.add_rope_scaling_orig_ctx_len(rope["original_max_position_embeddings"])
-    if hasattr(config, "num_experts"):
-        writer.add_expert_count(config.num_experts)
-        writer.add_expert_used_count(config.num_experts_per_tok)
-    if architecture == "qwen3moe":
-        writer.add_expert_feed_forward_length(config.moe_intermediate_size)
-    tensors = {}
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[architecture.upper()], config.num_hidden_layers)
-    for name in checkpoint.names:
-        tensor = checkpoint.tensor(name)
-        if architecture == "llama" and name.split(".")[-2] in ("q_proj", "k_proj"):
-            tensor = to_gguf.interleave_rotary_halves(tensor, config.num_attention_heads if "q_" in name else key_heads)
-        if architecture == "gpt2" and ".h." in name:
-            tensor = tensor.t()
-        if architecture == "gemma" and name.endswith("norm.weight"):
-            tensor = tensor + 1
-        target = names.get_name(re.sub(r"experts\.\d+", "experts", name), try_suffixes=(".weight", ".bias"))
-        tensors[target] = (
-            torch.cat([tensors.get(target, tensor[None][:0]), tensor[None]]) if "_exps" in target else tensor
-        )
-    for name in [name for name in tensors if fused and ".attn_q." in name]:
-        parts = [tensors.pop(name.replace("attn_q", f"attn_{part}")) for part in "qkv"]
-        tensors[name.replace("attn_q", "attn_qkv")] = torch.cat(parts)
-    for name, tensor in tensors.items():
-        writer.add_tensor(name, tensor.contiguous().numpy())
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
-    return path
 
 
 @pytest.mark.parametrize(
@@ -99,7 +49,7 @@ def write_gguf(folder, path, architecture, fused=False, split_max_tensors=0):
     ],
 )
 def test_each_architecture_gives_its_originals_logits(tiny, tmp_path, name, architecture, fused):
-    blob = write_gguf(tiny(name), tmp_path / f"sha256-{name}", architecture, fused)
+    blob = write_gguf(tiny(name), tmp_path / f"sha256-{name}", architecture=architecture, fused=fused)
     expected = checkpoints.reference(tiny(name))(torch.tensor([IDS[:30]])).logits[0]
     with LLM.from_pretrained(blob, tokenizer=str(tiny(name)), precision="float32") as llm:
         assert llm.backend.name == "native"
@@ -107,10 +57,10 @@ def test_each_architecture_gives_its_originals_logits(tiny, tmp_path, name, arch
 
 
 def test_a_gguf_file_that_cannot_be_read_gets_one_sentence(tiny, tmp_path):
-    whole = write_gguf(tiny("gpt2"), tmp_path / "whole.gguf", "gpt2")
+    whole = write_gguf(tiny("gpt2"), tmp_path / "whole.gguf")
     (tmp_path / "short.gguf").write_bytes(whole.read_bytes()[:5000])
     (tmp_path / "text.gguf").write_text("not one")
-    write_gguf(tiny("qwen2"), tmp_path / "other.gguf", "internlm2")
+    write_gguf(tiny("qwen2"), tmp_path / "other.gguf", architecture="internlm2")
     for name, message in {
         "whole": "has no tokenizer",
         "short": "cut short",
@@ -122,7 +72,7 @@ def test_a_gguf_file_that_cannot_be_read_gets_one_sentence(tiny, tmp_path):
 
 
 def test_the_header_is_what_the_gguf_package_reads_and_any_cut_of_it_is_refused(tiny, tmp_path):
-    path = write_gguf(tiny("qwen2"), tmp_path / "model.gguf", "qwen2")
+    path = write_gguf(tiny("qwen2"), tmp_path / "model.gguf")
     data, expected = path.read_bytes(), gguf.GGUFReader(path)
     header = read_header(lambda start, count: data[start : start + count])
     assert header.metadata == {key: field.contents() for key, field in expected.fields.items() if "GGUF." not in key}
@@ -141,10 +91,10 @@ def test_the_header_is_what_the_gguf_package_reads_and_any_cut_of_it_is_refused(
 def repository(tiny, tmp_path):
     """As quantisers publish them. Each quantisation is another model here, so that a wrong choice shows."""
     (folder := tmp_path / "Tiny-GGUF" / "Q8_0").mkdir(parents=True)
-    write_gguf(tiny("qwen2"), folder.parent / "tiny.Q4_K_M.gguf", "qwen2")
-    write_gguf(tiny("llama-biased"), folder.parent / "tiny-q4_k.gguf", "llama")
-    write_gguf(tiny("gpt2"), folder / "tiny-Q8_0.gguf", "gpt2", split_max_tensors=11)
-    write_gguf(tiny("gpt2"), folder.parent / "mmproj-tiny-F16.gguf", "gpt2")
+    write_gguf(tiny("qwen2"), folder.parent / "tiny.Q4_K_M.gguf")
+    write_gguf(tiny("llama-biased"), folder.parent / "tiny-q4_k.gguf")
+    write_gguf(tiny("gpt2"), folder / "tiny-Q8_0.gguf", split_max_tensors=11)
+    write_gguf(tiny("gpt2"), folder.parent / "mmproj-tiny-F16.gguf")
     (folder.parent / "config.json").write_text('{"model_type": "llama"}')
     return folder.parent
 
@@ -182,7 +132,7 @@ def test_a_split_model_loads_from_its_folder_or_any_part_and_names_a_missing_one
 
 
 def test_a_gguf_file_that_cannot_run_is_refused_from_its_header(tiny, tmp_path, hub):
-    hub.models["acme/Other-GGUF"] = write_gguf(tiny("qwen2"), tmp_path / "other.gguf", "internlm2").parent
+    hub.models["acme/Other-GGUF"] = write_gguf(tiny("qwen2"), tmp_path / "other.gguf", architecture="internlm2").parent
     hub.failures["other.gguf"] = iter([(429, {"retry-after": "0"})])
     with pytest.raises(ModelError, match="not 'internlm2'"):
         reply("acme/Other-GGUF")
@@ -263,19 +213,13 @@ def test_tokens_and_ends_are_those_of_llama_cpp(tmp_path, split):
 
 @pytest.mark.full
 @pytest.mark.parametrize(("kind", "tolerance"), [("Q8_0", 0.05), ("Q4_K_M", 0.3)])
-def test_smollm2_serves_from_gguf(tmp_path, kind, tolerance):
-    path = tmp_path / f"smol-{kind}.gguf"
-    if kind == "Q8_0":
-        to_gguf.convert(SMOLLM2, str(path), kind)
-    else:
-        program = extras.program("llama-quantize")
-        to_gguf.convert(SMOLLM2, str(tmp_path / "wide.gguf"))
-        extras.run(program, tmp_path / "wide.gguf", path, kind)
+def test_smollm2_serves_from_gguf(kind, tolerance):
+    path = models.gguf(SMOLLM2, kind)
     request = {"prompt": TEXT, "echo": True, "logprobs": 0, "max_tokens": 0}
     with LLM.from_pretrained(SMOLLM2) as original, serving(original) as client:
         expected = client.complete(**request)["logprobs"]
     with LLM.from_pretrained(path) as llm, serving(llm) as client:
-        assert (llm.backend.name, llm.backend.precision) == ("native", "int8")
+        assert (llm.backend.name, llm.backend.precision) == ("native", kind)
         found = client.complete(**request)["logprobs"]
         assert "return" in client.complete(prompt="def add(a, b):\n")["text"]
     assert found["tokens"] == expected["tokens"]

@@ -3,6 +3,7 @@
 import os
 import shutil
 import subprocess
+from typing import Any
 
 import pytest
 
@@ -11,18 +12,18 @@ from tests.support import PROJECT
 EXTRAS = PROJECT / ".venv-extras"
 
 
-def program(name):
+def program(name: str) -> str:
     path = os.pathsep.join([str(EXTRAS / "bin"), str(EXTRAS / "tools" / "bin"), os.environ["PATH"], "/usr/sbin"])
     return shutil.which(name, path=path) or pytest.skip(f"needs {name}")
 
 
-def run(*command, **options):
+def run(*command: object, **options: Any) -> str:
     result = subprocess.run(list(map(str, command)), capture_output=True, text=True, **{"cwd": PROJECT, **options})
     assert result.returncode == 0, (result.stdout + result.stderr)[-4000:]
-    return result.stdout
+    return str(result.stdout)
 
 
-def run_script(name, *arguments):
+def run_script(name: str, *arguments: object) -> str:
     """Runs a file of tests/clients with the Python that has the clients' packages."""
     if not EXTRAS.exists():
         pytest.skip("needs tests/install-extras")

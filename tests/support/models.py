@@ -9,7 +9,7 @@ from pathlib import Path
 
 import filelock
 
-from tests.support import PROJECT
+from tests.support import PROJECT, extras
 
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "tabstop", "checkpoints")
 
@@ -34,7 +34,13 @@ def standin(kind: str) -> Path:
     return built_once(kind, lambda folder: run_module("tests.support.standins", kind, folder))
 
 
-def gguf(folder: Path, precision: str) -> Path:
-    return built_once(
-        f"{folder.name}-{precision}.gguf", lambda file: run_module("tests.support.to_gguf", folder, file, precision)
-    )
+def gguf(source: Path | str, kind: str) -> Path:
+    """Any type but F16 is made by llama.cpp's own quantiser."""
+
+    def build(file: Path) -> None:
+        if kind == "F16":
+            run_module("tests.support.to_gguf", source, file)
+        else:
+            extras.run(extras.program("llama-quantize"), gguf(source, "F16"), file, kind)
+
+    return built_once(f"{Path(source).name}-{kind}.gguf", build)

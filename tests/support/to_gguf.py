@@ -1,19 +1,25 @@
-"""Write a GPT-2, Llama or Qwen2 checkpoint as GGUF, so llama.cpp runs the same weights in a benchmark.
+"""Writes a checkpoint as GGUF, so that llama.cpp runs the same weights.
 
     python -m tests.support.to_gguf HuggingFaceTB/SmolLM2-135M-Instruct smol-q8.gguf Q8_0
 
-Needs `gguf`, `torch` and `transformers`. Only for GPT-2's and SmolLM2's tokenizers.
+Tensors are named by the gguf package's own table. Only GPT-2's and SmolLM2's tokenizers are written rightly.
 """
 
+import collections
 import json
+import re
 import sys
+from pathlib import Path
 from typing import Any
 
 import gguf
+import huggingface_hub
+import numpy as np
+import safetensors.torch
 import torch
 import transformers
 
-ARCHITECTURES = {"gpt2": gguf.MODEL_ARCH.GPT2, "llama": gguf.MODEL_ARCH.LLAMA, "qwen2": gguf.MODEL_ARCH.QWEN2}
+_ARCHITECTURES = {"qwen3_moe": "qwen3moe", "mixtral": "llama", "gpt_bigcode": "starcoder"}
 
 
 def write_tokenizer(writer: Any, tokenizer: Any, config: Any, pre_tokenizer: str) -> None:
@@ -39,47 +45,96 @@ def interleave_rotary_halves(weight: torch.Tensor, heads: int) -> torch.Tensor:
     return torch.unflatten(weight, 0, (heads, 2, -1)).transpose(1, 2).reshape(weight.shape)
 
 
-def convert(source: str, target: str, precision: str = "F16") -> None:
-    model = transformers.AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
-    config = model.config
-    if config.model_type not in ARCHITECTURES:
-        sys.exit(f"{source} is a {config.model_type} model; this handles {', '.join(ARCHITECTURES)}")
-    is_gpt2, is_llama = config.model_type == "gpt2", config.model_type == "llama"
-
-    writer = gguf.GGUFWriter(target, config.model_type)
-    writer.add_file_type(gguf.LlamaFileType[f"MOSTLY_{precision}"])
+def write_shape(writer: Any, config: Any) -> None:
     writer.add_block_count(config.num_hidden_layers)
     writer.add_context_length(config.max_position_embeddings)
     writer.add_embedding_length(config.hidden_size)
+    mlp_width = getattr(config, "intermediate_size", None) or config.n_inner or 4 * config.hidden_size
+    writer.add_feed_forward_length(mlp_width)
     writer.add_head_count(config.num_attention_heads)
-    if not is_gpt2:
-        writer.add_feed_forward_length(config.intermediate_size)
-        writer.add_head_count_kv(config.num_key_value_heads)
-        writer.add_layer_norm_rms_eps(config.rms_norm_eps)
-        writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
-        writer.add_rope_dimension_count(config.hidden_size // config.num_attention_heads)
-    else:
-        writer.add_feed_forward_length(4 * config.hidden_size)
-        writer.add_layer_norm_eps(config.layer_norm_epsilon)
-    tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(source)
-    write_tokenizer(writer, tokenizer, config, "gpt-2" if is_gpt2 else "smollm")
+    writer.add_head_count_kv(getattr(config, "num_key_value_heads", config.num_attention_heads))
+    head_size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    writer.add_key_length(head_size)
+    writer.add_value_length(head_size)
+    writer.add_layer_norm_eps(1e-5)
+    writer.add_layer_norm_rms_eps(getattr(config, "rms_norm_eps", 1e-6))
+    if rope := getattr(config, "rope_parameters", None):
+        writer.add_rope_freq_base(rope["rope_theta"])
+        if rope["rope_type"] != "default":
+            writer.add_rope_scaling_type(gguf.RopeScalingType(rope["rope_type"]))
+            writer.add_rope_scaling_factor(rope["factor"])
+        if rope["rope_type"] == "yarn":
+            writer.add_rope_scaling_orig_ctx_len(rope["original_max_position_embeddings"])
+    if hasattr(config, "num_experts"):
+        writer.add_expert_count(config.num_experts)
+        writer.add_expert_used_count(config.num_experts_per_tok)
+    if config.model_type == "qwen3_moe":
+        writer.add_expert_feed_forward_length(config.moe_intermediate_size)
 
-    names = gguf.get_tensor_name_map(ARCHITECTURES[config.model_type], config.num_hidden_layers)
-    for name, tensor in model.named_parameters():
-        if is_llama and name.endswith("q_proj.weight"):
-            tensor = interleave_rotary_halves(tensor, config.num_attention_heads)
-        elif is_llama and name.endswith("k_proj.weight"):
-            tensor = interleave_rotary_halves(tensor, config.num_key_value_heads)
-        elif is_gpt2 and ".h." in name and tensor.ndim == 2:
+
+def renamed_tensors(folder: Path, config: Any, architecture: str, fused: bool) -> dict[str, torch.Tensor]:
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[architecture.upper()], config.num_hidden_layers)
+    saved = collections.ChainMap(*map(safetensors.torch.load_file, folder.glob("*.safetensors")))
+    found = collections.defaultdict(list)
+    for name in sorted(saved, key=lambda name: [int(number) for number in re.findall(r"\d+", name)]):
+        tensor = saved[name]
+        if architecture == "llama" and name.split(".")[-2] in ("q_proj", "k_proj"):
+            heads = config.num_attention_heads if "q_proj" in name else config.num_key_value_heads
+            tensor = interleave_rotary_halves(tensor, heads)
+        if architecture == "gpt2" and "h." in name and tensor.ndim == 2:
             tensor = tensor.T
-        kind = gguf.GGMLQuantizationType[precision if tensor.ndim == 2 and ".wpe." not in name else "F32"]
-        gguf_name = names.get_name(name, try_suffixes=(".weight", ".bias"))
-        writer.add_tensor(gguf_name, gguf.quantize(tensor.detach().contiguous().numpy(), kind), raw_dtype=kind)
+        if architecture == "gemma" and name.endswith("norm.weight"):
+            tensor = tensor + 1
+        if not name.endswith(".attn.bias"):  # GPT-2's saved mask
+            target = names.get_name(re.sub(r"experts\.\d+", "experts", name), try_suffixes=(".weight", ".bias"))
+            found[target].append(tensor)
+    tensors = {name: torch.stack(each) if "_exps" in name else each[0] for name, each in found.items()}
+    for name in [name for name in tensors if fused and ".attn_q." in name]:
+        parts = [tensors.pop(name.replace("attn_q", f"attn_{part}")) for part in "qkv"]
+        tensors[name.replace("attn_q", "attn_qkv")] = torch.cat(parts)
+    return tensors
 
+
+def write_gguf(
+    folder: Path,
+    path: Path,
+    kind: str = "F32",
+    architecture: str | None = None,
+    *,
+    with_tokenizer: bool = False,
+    fused: bool = False,
+    split_max_tensors: int = 0,
+) -> Path:
+    """`kind` is one that the gguf package can write. The K types need llama-quantize."""
+    config = transformers.AutoConfig.from_pretrained(folder)
+    architecture = architecture or _ARCHITECTURES.get(config.model_type, config.model_type)
+    writer = gguf.GGUFWriter(path, architecture, split_max_tensors=split_max_tensors)
+    write_shape(writer, config)
+    if with_tokenizer:
+        tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(folder)
+        write_tokenizer(writer, tokenizer, config, "gpt-2" if architecture == "gpt2" else "smollm")
+    tensors = renamed_tensors(folder, config, architecture, fused)
+    for name in list(tensors):
+        tensor = tensors.pop(name)
+        stays_wide = tensor.ndim == 1 or "position_embd" in name or "ffn_gate_inp" in name
+        own_kind = gguf.GGMLQuantizationType["F32" if stays_wide else kind]
+        values = np.ascontiguousarray((tensor.half() if own_kind.name == "F16" else tensor.float()).numpy())
+        writer.add_tensor(name, gguf.quantize(values, own_kind), raw_dtype=own_kind)
+    finish(writer)
+    return path
+
+
+def finish(writer: Any) -> None:
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
+
+
+def convert(source: str, target: str, kind: str = "F16") -> None:
+    wanted = ["*.json", "model.safetensors"]
+    folder = source if Path(source).is_dir() else huggingface_hub.snapshot_download(source, allow_patterns=wanted)
+    write_gguf(Path(folder), Path(target), kind, with_tokenizer=True)
 
 
 if __name__ == "__main__":

@@ -9,15 +9,19 @@ import torch
 from configs.settings import Settings
 from llms.backends import resources
 from llms.backends.base import Backend, Output, Span
-from llms.backends.decoder import Decoder, Layer, Linear, Norm
+from llms.backends.decoder import Decoder
 from llms.backends.native import heads
 from llms.backends.native.kernels import attention, linear, routing
+from llms.backends.native.kernels.linear import Combine
 from llms.backends.native.kernels.processor import LANES
 from llms.backends.native.memory import Activations, Arena, address, padded
 from llms.backends.native.mlp import MixtureWriter, MLPWriter
-from llms.backends.native.packing import BYTES_PER_WEIGHT, Matrix, pack
+from llms.backends.native.packed import PackedLayer, PackedNorm
+from llms.backends.native.packer import Packer
 from llms.backends.native.pool import Pool
+from llms.backends.native.precisions import Precision
 from llms.backends.native.stages import StageWriter
+from llms.backends.quantised import as_tensor
 
 
 class NativeBackend(Backend):
@@ -27,21 +31,18 @@ class NativeBackend(Backend):
     step_tokens = 96
     cheap_tokens = 12
 
-    def __init__(self, decoder: Decoder, precision: str, settings: Settings) -> None:
+    def __init__(self, decoder: Decoder, precision: Precision, settings: Settings) -> None:
         self.shape = shape = decoder.shape
-        self.precision = precision
+        self.precision, self._cache_type = precision.name, precision.cache_type
         self.threads = settings.threads or resources.default_threads()
-        head_precision = "float16" if self.precision == "int8" and shape.sensitive_head else self.precision
-        self.weight_bytes = int(
-            shape.layer_weights * BYTES_PER_WEIGHT[self.precision]
-            + shape.vocab_size * shape.width * BYTES_PER_WEIGHT[head_precision]
-        )
+        self._arena = Arena()
+        packer = Packer(self._arena, decoder, precision)
+        self.weight_bytes = packer.weight_bytes()
         resources.require_memory(self.weight_bytes, self.precision)
 
-        self._arena = Arena()
         self._allocate_cache(settings)
         self._allocate_activations()
-        self._embedding, self._position_embedding = decoder.embedding, decoder.position_embedding
+        self._embedding, self._position_embedding = decoder.stored_embedding, decoder.position_embedding
         self._embedding_scale = decoder.embedding_scale
         self._rotary = heads.rotary_table(self._arena, shape.rotary, self.context_length)
 
@@ -49,11 +50,11 @@ class NativeBackend(Backend):
         most_rows = self.step_tokens * (shape.mixture.chosen if shape.mixture else 1)
         self._writer = StageWriter(self._arena, self.threads, most_rows, widest)
         mlp_writer = MixtureWriter if shape.mixture else MLPWriter
-        self._mlps = mlp_writer(self._arena, self._writer, shape, precision, self.step_tokens)
+        self._mlps = mlp_writer(self._arena, self._writer, shape, self.step_tokens)
         for index in range(shape.layers):
-            self._add_layer(index, decoder.layer(index))
-        self._normalise(decoder.final_norm)
-        self._writer.linear(pack(self._arena, [decoder.head], head_precision), self._normed, self._logits)
+            self._add_layer(index, packer.layer(index))
+        self._normalise(packer.norm(decoder.final_norm))
+        self._writer.linear(packer.head(), self._normed, self._logits)
         self._stages_for_wanted_rows = self._writer.finish()
 
         head_blocks = padded(shape.head_size) // LANES
@@ -64,8 +65,6 @@ class NativeBackend(Backend):
 
     def _allocate_cache(self, settings: Settings) -> None:
         shape = self.shape
-        # Some models' keys are large enough for 16 bits to move a score, so only the inexact precision rounds them.
-        self._cache_type = "float16" if self.precision == "int8" else "float32"
         page = shape.key_heads * 2 * padded(shape.head_size) * LANES
         page_bytes = shape.layers * page * np.dtype(self._cache_type).itemsize
         spare_memory = resources.available_memory() - self.weight_bytes
@@ -81,7 +80,7 @@ class NativeBackend(Backend):
         self._logits = self._arena.zeros((rows, padded(shape.vocab_size)))
         self._positions, self._page_tables = self._arena.zeros((2, rows), np.intp)
 
-    def _add_layer(self, index: int, layer: Layer) -> None:
+    def _add_layer(self, index: int, layer: PackedLayer) -> None:
         shape, writer = self.shape, self._writer
         arguments = self._arena.record(
             attention.ATTENTION,
@@ -96,30 +95,28 @@ class NativeBackend(Backend):
             key_heads=shape.key_heads,
             head_blocks=padded(shape.head_size) // LANES,
             window=shape.window or self.context_length,
-            scale=shape.head_size**-0.5 if layer.score_scale is None else layer.score_scale,
+            scale=layer.score_scale,
         )
         self._normalise(layer.attention_norm)
-        projection = heads.join_projections(shape, layer.query, layer.key, layer.value)
-        writer.linear(self._pack(projection), self._normed, self._projected)
+        first_block = 0
+        for projection in layer.projections:
+            writer.linear(projection, self._normed, self._projected, first_block=first_block)
+            first_block += projection.blocks
         if layer.head_norms:
-            gains = heads.join_norms(shape, *layer.head_norms)
-            writer.normalise_heads(gains, self._projected, shape.head_size, shape.epsilon)
+            writer.normalise_heads(layer.head_norms, self._projected, shape.head_size, shape.epsilon)
         writer.write_cache(arguments, self._cache_type)
         if index == shape.layers - 1:
             # Later tokens need only this one's keys and values, so the rest runs just where logits are wanted.
             self._stages_for_all_rows = writer.finish()
         writer.attend(arguments, self._cache_type)
-        writer.linear(self._pack(heads.pad_output(shape, layer.output)), self._attended, self._residual, add=True)
+        writer.linear(layer.output, self._attended, self._residual, combine=Combine.ADD)
 
         if layer.mlp_norm:
             self._normalise(layer.mlp_norm)
         self._mlps.add(layer, self._normed, self._residual)
 
-    def _normalise(self, norm: Norm) -> None:
+    def _normalise(self, norm: PackedNorm) -> None:
         self._writer.normalise(norm, self._residual, self._normed, self.shape.norm == "layer", self.shape.epsilon)
-
-    def _pack(self, layer: Linear) -> Matrix:
-        return pack(self._arena, [layer], self.precision)
 
     def step(self, spans: Sequence[Span]) -> Output:
         pages = np.fromiter(itertools.chain.from_iterable(span.pages for span in spans), np.intp)
@@ -157,7 +154,7 @@ class NativeBackend(Backend):
 
     def _embed(self, tokens: list[int]) -> np.ndarray:
         # Read from the checkpoint's own mapped file: exact, and no memory for rows that are never used.
-        rows = self._embedding[torch.tensor(tokens)].float() * self._embedding_scale
+        rows = as_tensor(self._embedding[np.array(tokens)]).float() * self._embedding_scale
         if self._position_embedding is not None:
             rows += self._position_embedding[torch.from_numpy(self._positions[: len(tokens)])]
         return rows.numpy()

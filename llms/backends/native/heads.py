@@ -1,48 +1,41 @@
-"""Rearranges attention heads while packing, so that the kernels know one layout and one rotary style."""
+"""Rearranges attention heads while packing, so that the kernels know one layout and one rotary style.
+
+Each head is padded to whole blocks, and has its rotary pairs side by side.
+"""
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from llms.backends.decoder import DecoderShape, Linear, Norm, Rotary
+from llms.backends.decoder import DecoderShape, Norm, Rotary
 from llms.backends.native.kernels.processor import LANES
 from llms.backends.native.memory import Arena, padded
+from llms.backends.native.packed import Order
+from llms.backends.native.packing import padded_order
 
 
-def join_projections(shape: DecoderShape, query: Linear, key: Linear, value: Linear) -> Linear:
-    """One layer that gives all three, with each head padded to whole blocks and its rotary pairs side by side."""
-    order, weights, biases = _feature_order(shape), [], []
-    for layer, features in ((query, order), (key, order), (value, slice(None))):
-        bias = torch.zeros(len(layer.weight)) if layer.bias is None else layer.bias.float()
-        weights.append(_pad_heads(layer.weight.unflatten(0, (-1, shape.head_size))[:, features]))
-        biases.append(_pad_heads(bias.reshape(-1, shape.head_size, 1)[:, features]))
-    return Linear(torch.cat(weights), torch.cat(biases)[:, 0])
-
-
-def join_norms(shape: DecoderShape, query: Norm, key: Norm) -> Norm:
-    """The gains of every query head and then every key head, laid out as `join_projections` gives those."""
-    order = _feature_order(shape)
-    gains = torch.stack([query.weight[order]] * shape.heads + [key.weight[order]] * shape.key_heads)
-    return Norm(_pad_heads(gains[:, :, None])[:, 0])
-
-
-def _feature_order(shape: DecoderShape) -> torch.Tensor:
-    """A score does not change when a query's and a key's features are reordered alike."""
-    order = torch.arange(shape.head_size)
+def rotated_order(shape: DecoderShape) -> Order:
+    """Of one head's features. A score does not change when a query's and a key's are reordered alike."""
+    order = np.arange(shape.head_size)
     if shape.rotary and not shape.rotary.interleaved:
-        order[: shape.rotary.size] = order[: shape.rotary.size].reshape(2, -1).T.flatten().clone()
+        order[: shape.rotary.size] = order[: shape.rotary.size].reshape(2, -1).T.flatten()
     return order
 
 
-def pad_output(shape: DecoderShape, output: Linear) -> Linear:
-    """The layer after attention, reading padded heads."""
-    return Linear(_pad_heads(output.weight.T.unflatten(0, (-1, shape.head_size))).T, output.bias)
+def padded_rows(heads: int, features: Order) -> Order:
+    """A projection's row for each output."""
+    return padded_order(np.arange(heads * len(features)).reshape(heads, -1)[:, features]).ravel()
 
 
-def _pad_heads(heads: torch.Tensor) -> torch.Tensor:
-    if missing := padded(heads.shape[1]) - heads.shape[1]:
-        heads = torch.nn.functional.pad(heads, (0, 0, 0, missing))
-    return heads.flatten(0, 1)
+def unpadded_columns(shape: DecoderShape) -> Order:
+    """Where the layer after attention finds its inputs."""
+    return np.arange(shape.heads * padded(shape.head_size)).reshape(shape.heads, -1)[:, : shape.head_size].ravel()
+
+
+def join_norms(shape: DecoderShape, query: Norm, key: Norm) -> Norm:
+    """The gains of every query head and then every key head."""
+    gains = torch.stack([query.weight] * shape.heads + [key.weight] * shape.key_heads)[:, rotated_order(shape)]
+    return Norm(torch.nn.functional.pad(gains, (0, padded(shape.head_size) - shape.head_size)).flatten())
 
 
 def rotary_table(arena: Arena, rotary: Rotary | None, positions: int) -> NDArray[np.float32]:

@@ -55,7 +55,7 @@ class Activations:
     """Rows of floats in the layout that tiles read: [block of columns][row][LANES]."""
 
     def __init__(self, arena: Arena, capacity: int, width: int) -> None:
-        self.blocks = padded(width) // LANES
+        self.width, self.blocks = width, padded(width) // LANES
         self._floats = arena.zeros((self.blocks * (capacity | 1) * LANES,))
         self.address = address(self._floats)
 

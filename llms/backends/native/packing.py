@@ -1,100 +1,105 @@
-"""Lays weights out in panels of `LANES` outputs, in the order that tiles read them."""
+"""Lays a matrix out in panels of `LANES` outputs, in the order that tiles read them."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Self
 
 import attrs
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from configs.errors import ModelError
 from llms.backends.decoder import Linear
+from llms.backends.native.formats import EXACT, Bytes, IntegerFormat, WeightFormat
 from llms.backends.native.kernels.processor import LANES
-from llms.backends.native.kernels.tiles import GROUP, GROUP_BYTES
 from llms.backends.native.memory import Arena, padded
-
-BYTES_PER_WEIGHT = {"float32": 4, "float16": 2, "int8": GROUP_BYTES / (GROUP * LANES)}
+from llms.backends.native.packed import Matrix, Order
+from llms.backends.quantised import Quantised, as_tensor
 
 # Weights are converted this many at a time, so a large matrix never exists in float32.
 _SLAB = 1 << 19
 
 
-@attrs.frozen
-class Matrix:
-    precision: str
-    panels: NDArray[Any]
-    bias: NDArray[np.float32]
-    depth: int
-    parts: int
-    experts: int
+def padded_order(order: Order) -> Order:
+    """Pads the last axis to whole groups."""
+    missing = padded(order.shape[-1]) - order.shape[-1]
+    return np.concatenate([order, np.full((*order.shape[:-1], missing), -1)], axis=-1)
+
+
+@attrs.frozen(eq=False)
+class Part:
+    """A layer to be packed."""
+
+    layer: Linear
+    format: WeightFormat
+    outputs: Order = attrs.field(converter=padded_order)
+    """The layer's row for each output."""
+    columns: Order = attrs.field()
+    """The source's column for each of the layer's inputs."""
+
+    @outputs.default
+    def _rows_in_order(self) -> Order:
+        return np.arange(self.layer.stored.shape[0])
+
+    @columns.default
+    def _columns_in_order(self) -> Order:
+        return np.arange(self.layer.stored.shape[1])
 
     @property
-    def blocks(self) -> int:
-        """Of one expert."""
-        return len(self.panels) // (self.experts * self.parts)
+    def is_exact(self) -> bool:
+        """The format takes the checkpoint's own integers."""
+        return isinstance(self.layer.stored, Quantised) and EXACT.get(self.layer.stored.encoding) == self.format
+
+    @property
+    def inputs(self) -> Order:
+        """The source's column for each packed input."""
+        order = self.layer.stored.input_order if isinstance(self.layer.stored, Quantised) and self.is_exact else None
+        return self.columns if order is None else self.columns[order]
+
+    @property
+    def depth(self) -> int:
+        return padded(len(self.columns))
+
+    @property
+    def packed_bytes(self) -> int:
+        return len(self.outputs) // LANES * self.format.panel_bytes(self.depth)
+
+    def can_join(self, other: Self) -> bool:
+        """Whether one stage can compute both."""
+        return self.format == other.format and np.array_equal(self.inputs, other.inputs)
 
 
-def pack(arena: Arena, parts: Sequence[Linear], precision: str) -> Matrix:
-    """Packs one layer, or a gate and the layer that it multiplies, with their panels in turn."""
-    return pack_experts(arena, [parts], precision)
-
-
-def pack_experts(arena: Arena, experts: Sequence[Sequence[Linear]], precision: str) -> Matrix:
-    """As `pack`, for layers of one shape that lie one after another."""
-    (outputs, inputs), part_count = experts[0][0].weight.shape, len(experts[0])
-    blocks, depth = padded(outputs) // LANES, padded(inputs)
-    panel_bytes = int(depth * LANES * BYTES_PER_WEIGHT[precision])
-    panels = arena.zeros((len(experts), blocks, part_count, panel_bytes), np.uint8)
-    bias = arena.zeros((len(experts), blocks, part_count, LANES))
-    for expert, parts in enumerate(experts):
+def pack(arena: Arena, layers: Sequence[Sequence[Part]], are_experts: bool = False) -> Matrix:
+    """Packs layers of one format one after another. Each is one part, or a gate and what it multiplies."""
+    first, ends = layers[0][0], np.cumsum([len(parts[0].outputs) // LANES for parts in layers])
+    panels = arena.zeros((ends[-1], len(layers[0]), first.format.panel_bytes(first.depth)), np.uint8)
+    bias = arena.zeros((*panels.shape[:2], LANES))
+    for parts, end in zip(layers, ends, strict=True):
         for index, part in enumerate(parts):
-            _fill(panels[expert, :, index], bias[expert, :, index], part, precision)
-    return Matrix(precision, panels.reshape(-1, panel_bytes), bias, depth, part_count, len(experts))
+            own = slice(end - len(part.outputs) // LANES, end), index
+            _fill(panels[own], bias[own], part)
+    inputs = np.stack([parts[0].inputs for parts in (layers if are_experts else layers[:1])])
+    is_in_order = (inputs == np.arange(inputs.shape[1])).all()
+    return Matrix(first.format, panels, bias, first.depth, None if is_in_order else padded_order(inputs), len(inputs))
 
 
-def _fill(panels: NDArray[Any], bias: NDArray[np.float32], layer: Linear, precision: str) -> None:
-    outputs, depth = len(layer.weight), padded(layer.weight.shape[1])
-    if layer.bias is not None:
-        bias[:] = _pad(layer.bias[:, None], bias.size, 1).reshape(bias.shape).numpy()
-    step = padded(max(1, _SLAB // depth))
-    for first in range(0, outputs, step):
-        slab = layer.weight[first : first + step]
-        packed = _encode(_pad(slab, padded(len(slab)), depth).reshape(-1, LANES, depth), precision)
-        panels[first // LANES :][: len(packed)] = packed.numpy()
+def _fill(panels: Bytes, bias: NDArray[np.float32], part: Part) -> None:
+    if part.layer.bias is not None:
+        values = part.layer.bias.float().numpy()[part.outputs]
+        bias[:] = np.where(part.outputs < 0, 0, values).reshape(bias.shape)
+    step = padded(max(1, _SLAB // part.depth))
+    for first in range(0, len(part.outputs), step):
+        panels[first // LANES : (first + step) // LANES] = _encode(part, part.outputs[first : first + step])
 
 
-def pack_vector(arena: Arena, values: torch.Tensor | None, width: int) -> NDArray[np.float32]:
-    vector = arena.zeros((padded(width),))
-    if values is not None:
-        vector[:width] = values.float().numpy()
-    return vector
-
-
-def _pad(matrix: torch.Tensor, rows: int, columns: int) -> torch.Tensor:
-    if matrix.shape != (rows, columns):
-        matrix = torch.nn.functional.pad(matrix, (0, columns - matrix.shape[1], 0, rows - matrix.shape[0]))
-    return matrix.float()
-
-
-def _encode(panels: torch.Tensor, precision: str) -> torch.Tensor:
-    """From [panel][output][input] to each panel's bytes."""
-    if precision == "float32":
-        return _bytes(panels.transpose(1, 2), 1)
-    if precision == "float16":
-        return _bytes(_half(panels, precision).transpose(1, 2), 1)
-    groups = panels.unflatten(2, (-1, GROUP))
-    scales = _half(groups.abs().amax(3, keepdim=True) / 127, precision).clamp_min(2.0**-24)
-    steps = (groups / scales.float()).round_().clamp_(-127, 127).to(torch.int8).contiguous()
-    pairs = steps.view(torch.int16)
-    return torch.cat([_bytes(part.permute(0, 2, 3, 1), 2) for part in (scales, pairs)], dim=2).flatten(1)
-
-
-def _half(values: torch.Tensor, precision: str) -> torch.Tensor:
-    if max(-values.amin(), values.amax()) > torch.finfo(torch.float16).max:
-        raise ModelError(f"This model has weights too large for {precision}; use --precision float32.")
-    return values.half()
-
-
-def _bytes(values: torch.Tensor, from_dimension: int) -> torch.Tensor:
-    return values.flatten(from_dimension).contiguous().view(torch.uint8)
+def _encode(part: Part, rows: Order) -> Bytes:
+    slab, (padding,) = part.layer.stored[np.maximum(rows, 0)], np.nonzero(rows < 0)
+    if isinstance(slab, Quantised) and isinstance(part.format, IntegerFormat) and part.is_exact:
+        integers = slab.integers()
+        for factors in integers.run_factors:
+            factors[padding] = 0
+        return part.format.lay_out(integers)
+    weights = as_tensor(slab).float()
+    weights[padding] = 0
+    if missing := part.depth - weights.shape[1]:
+        weights = torch.nn.functional.pad(weights, (0, missing))
+    return part.format.encode(weights)

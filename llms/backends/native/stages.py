@@ -1,34 +1,36 @@
 """Writes down the stages of a computation, for the pool to run."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from llms.backends.decoder import Norm
-from llms.backends.native.kernels import attention, linear, rowwise
+from llms.backends.native.kernels import attention, inputs, linear, rowwise
+from llms.backends.native.kernels.block_tiles import run_length
 from llms.backends.native.kernels.dispatch import STAGE
 from llms.backends.native.kernels.functions import Activation
+from llms.backends.native.kernels.linear import Combine
 from llms.backends.native.kernels.processor import LANES, TILE_ROWS
 from llms.backends.native.memory import Activations, Arena, address, padded
-from llms.backends.native.packing import Matrix, pack_vector
+from llms.backends.native.packed import Matrix, PackedNorm
 
-_LINEAR_KERNELS = {"float32": linear.linear_float32, "float16": linear.linear_float16, "int8": linear.linear_int8}
 _WRITE_KERNELS = {"float32": attention.write_float32, "float16": attention.write_float16}
 _ATTEND_KERNELS = {"float32": attention.attend_float32, "float16": attention.attend_float16}
 
 # Long enough for reading ahead to pay, and short enough that a thread which loses its core holds up little.
-_BYTES_PER_UNIT = 256 << 10
+_BYTES_PER_UNIT = 512 << 10
 
 
 class StageWriter:
-    """Each method adds a stage or two. `capacity` is the most rows, and `widest` the most inputs of a layer."""
+    """Each method adds a few stages. `capacity` is the most rows, and `widest` the most inputs of a layer."""
 
     def __init__(self, arena: Arena, threads: int, capacity: int, widest: int) -> None:
         self._arena, self._threads = arena, threads
         self._stages: list[tuple[int, ...]] = []
-        self._quantised = address(arena.zeros((capacity | 1, padded(widest)), np.int16))
+        self._reordered = Activations(arena, capacity, widest)
+        self._rounded = address(arena.zeros((capacity | 1, padded(widest)), np.int16))
         self._row_scales = address(arena.zeros((capacity,)))
 
     def finish(self) -> NDArray[Any]:
@@ -36,22 +38,19 @@ class StageWriter:
         stages, self._stages = self._stages, []
         return np.array([*stages, (0,) * len(STAGE.descr)], STAGE)
 
-    def normalise(self, norm: Norm, source: Activations, target: Activations, centred: bool, epsilon: float) -> None:
-        fields = {"width": len(norm.weight), "blocks": source.blocks, "runs": 1, "centred": centred}
+    def normalise(
+        self, norm: PackedNorm, source: Activations, target: Activations, centred: bool, epsilon: float
+    ) -> None:
+        fields = {"width": source.width, "blocks": source.blocks, "runs": 1, "centred": centred}
         self._normalise(norm, source=source.address, target=target.address, epsilon=epsilon, **fields)
 
-    def normalise_heads(self, norm: Norm, heads: Activations, head_size: int, epsilon: float) -> None:
+    def normalise_heads(self, norm: PackedNorm, heads: Activations, head_size: int, epsilon: float) -> None:
         """In place, for as many padded heads as the norm has gains for."""
-        fields = {
-            "width": head_size,
-            "blocks": padded(head_size) // LANES,
-            "runs": len(norm.weight) // padded(head_size),
-        }
+        fields = {"width": head_size, "blocks": padded(head_size) // LANES, "runs": len(norm.gain) // padded(head_size)}
         self._normalise(norm, source=heads.address, target=heads.address, epsilon=epsilon, **fields)
 
-    def _normalise(self, norm: Norm, **fields: float) -> None:
-        gain, bias = (address(pack_vector(self._arena, each, len(norm.weight))) for each in (norm.weight, norm.bias))
-        arguments = self._arena.record(rowwise.NORM, gain=gain, bias=bias, **fields)
+    def _normalise(self, norm: PackedNorm, **fields: float) -> None:
+        arguments = self._arena.record(rowwise.NORM, gain=address(norm.gain), bias=address(norm.bias), **fields)
         self.add(rowwise.normalise, arguments, rowwise.ROWS_PER_UNIT)
 
     def linear(
@@ -60,32 +59,52 @@ class StageWriter:
         source: Activations,
         target: Activations | NDArray[np.float32],
         activation: Activation = Activation.NONE,
-        add: bool = False,
+        combine: Combine = Combine.REPLACE,
+        first_block: int = 0,
         groups: NDArray[np.intp] | None = None,
     ) -> None:
         """`groups` tells a matrix of experts which rows are whose. It is [row][chosen expert][3]."""
         rounds = -(-matrix.panels.nbytes // (matrix.experts * _BYTES_PER_UNIT * self._threads))
         strips = min(matrix.blocks, rounds * self._threads)
+        copies, rows_per_unit = (1, linear.ROWS_PER_UNIT) if groups is None else (groups.shape[1], 1)
+        groups_address = 0 if groups is None else address(groups)
         arguments = self._arena.record(
             linear.LINEAR,
-            source=source.address,
+            source=self._prepare_inputs(matrix, source.address, groups_address, copies),
+            row_scales=self._row_scales if matrix.format.rounding is inputs.round_to_int16 else 0,
             weights=address(matrix.panels),
             bias=address(matrix.bias),
             target=target.address if isinstance(target, Activations) else address(target),
             depth=matrix.depth,
+            panel_bytes=matrix.panels.shape[2],
+            first_block=first_block,
             blocks=matrix.blocks,
             strips=strips,
-            parts=matrix.parts,
+            parts=matrix.panels.shape[1],
             activation=activation,
-            adds_to_target=add,
+            combine=combine,
             plain_target=not isinstance(target, Activations),
-            groups=0 if groups is None else address(groups),
+            groups=groups_address,
+            **matrix.format.arguments,
         )
-        copies, rows_per_unit = (1, linear.ROWS_PER_UNIT) if groups is None else (groups.shape[1], 1)
-        if matrix.precision == "int8":
-            self._quantise(source, matrix.depth, copies)
-            arguments["source"], arguments["row_scales"] = self._quantised, self._row_scales
-        self.add(_LINEAR_KERNELS[matrix.precision], arguments, rows_per_unit, strips, copies=copies)
+        self.add(matrix.format.kernel, arguments, rows_per_unit, strips, copies=copies)
+
+    def _prepare_inputs(self, matrix: Matrix, source: int, groups: int, copies: int) -> int:
+        """Returns where they then are."""
+        record = functools.partial(self._arena.record, inputs.INPUTS, blocks=matrix.depth // LANES)
+        if matrix.inputs is not None:
+            order = self._arena.zeros(matrix.inputs.shape, np.intp)
+            order[:] = matrix.inputs
+            arguments = record(source=source, target=self._reordered.address, order=address(order), groups=groups)
+            self.add(inputs.reorder, arguments, 1, copies=copies)
+            source = self._reordered.address
+        if rounding := matrix.format.rounding:
+            fields = {"row_scales": self._row_scales, "run_length": run_length(matrix.format.bits)}
+            self.add(
+                rounding, record(source=source, target=self._rounded, **fields), inputs.ROWS_PER_UNIT, copies=copies
+            )
+            source = self._rounded
+        return source
 
     def write_cache(self, layer: NDArray[Any], cache_type: str) -> None:
         self.add(_WRITE_KERNELS[cache_type], layer, attention.ROWS_PER_WRITE)
@@ -93,16 +112,6 @@ class StageWriter:
     def attend(self, layer: NDArray[Any], cache_type: str) -> None:
         key_heads = int(layer["key_heads"])
         self.add(_ATTEND_KERNELS[cache_type], layer, TILE_ROWS, key_heads, int(layer["heads"]) // key_heads)
-
-    def _quantise(self, source: Activations, width: int, copies: int) -> None:
-        arguments = self._arena.record(
-            rowwise.QUANTISE,
-            source=source.address,
-            target=self._quantised,
-            row_scales=self._row_scales,
-            blocks=width // LANES,
-        )
-        self.add(rowwise.quantise, arguments, rowwise.ROWS_PER_UNIT, copies=copies)
 
     def add(
         self,

@@ -35,10 +35,12 @@ def choose_device(asked: str) -> str:
 def choose_precision(device: str, asked: str | None) -> str:
     if device == "cpu":
         if asked == "bfloat16":
-            raise ModelError("A CPU runs float32, float16 and int8, not bfloat16; float16 keeps as much as it does.")
+            raise ModelError(
+                "A CPU runs float32, float16, int8 and int4, not bfloat16; float16 keeps as much as it does."
+            )
         return asked or "float16"
-    if asked == "int8":
-        raise ModelError(f"int8 runs only on a CPU; on {device}, use bfloat16 or a quantised checkpoint.")
+    if asked in ("int8", "int4"):
+        raise ModelError(f"{asked} runs only on a CPU; on {device}, use bfloat16 or a quantised checkpoint.")
     has_bfloat16 = _has_bfloat16(device)
     if asked == "bfloat16" and not has_bfloat16:
         raise ModelError(f"This {device} device has no bfloat16; use float16 or float32.")

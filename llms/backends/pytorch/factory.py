@@ -1,9 +1,5 @@
 """Picks the torch backend that suits a model."""
 
-from collections.abc import Mapping
-from pathlib import Path
-from typing import Any
-
 import torch
 
 from configs.settings import Settings
@@ -13,11 +9,12 @@ from llms.backends.pytorch.attention import NotPageableError
 from llms.backends.pytorch.backend import DeviceModel
 from llms.backends.pytorch.paged import PagedBackend
 from llms.backends.pytorch.stateful import StatefulBackend
+from llms.backends.stored import StoredModel
 
 
-def create_torch_backend(path: Path, config: Mapping[str, Any], device: str, settings: Settings) -> Backend:
+def create_torch_backend(stored: StoredModel, device: str, settings: Settings) -> Backend:
     precision = devices.choose_precision(device, settings.precision)
-    model = loading.load_model(path, config, device, precision, settings.trust_remote_code)
+    model = loading.load_model(stored, device, precision, settings.trust_remote_code)
     if getattr(model.config, "rescale_every", 0) and device == "cpu":
         # RWKV divides some weights on its first run, which must happen before they are packed.
         model(torch.zeros(1, 1, dtype=torch.long))

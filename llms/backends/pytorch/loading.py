@@ -4,13 +4,14 @@ import importlib.util
 import os
 import re
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
+import attrs
 import torch
 import transformers
 
 from configs.errors import ModelError
+from llms.backends.stored import StoredModel
 
 # The extras that bring each kind of quantised checkpoint's loader, and a module by which to tell that they are there.
 _QUANTISERS = {
@@ -20,24 +21,29 @@ _QUANTISERS = {
 }
 
 
-def load_model(path: Path, config: Mapping[str, Any], device: str, precision: str, trust_remote_code: bool) -> Any:
+def load_model(stored: StoredModel, device: str, precision: str, trust_remote_code: bool) -> Any:
     """On a CPU the weights stay mapped from their files, in their own number type."""
-    require_architecture(config)
-    require_packages(config, trust_remote_code)
+    require_architecture(stored.config)
+    require_packages(stored.config, trust_remote_code)
     # Or transformers may ask the hub to convert weights, and download compiled kernels from it and run them.
     os.environ.setdefault("DISABLE_SAFETENSORS_CONVERSION", "1")
     os.environ.setdefault("USE_HUB_KERNELS", "NO")
     try:
-        settings = transformers.AutoConfig.from_pretrained(path, trust_remote_code=trust_remote_code)
-        kind = transformers.AutoModelForSeq2SeqLM if settings.is_encoder_decoder else transformers.AutoModelForCausalLM
-        model, report = kind.from_pretrained(
-            path,
-            config=settings,
-            dtype="auto" if device == "cpu" else getattr(torch, precision),
-            device_map=device_map(device),
-            trust_remote_code=trust_remote_code,
-            output_loading_info=True,
-        )
+        settings = transformers.AutoConfig.from_pretrained(stored.path, trust_remote_code=trust_remote_code)
+        options = {"config": settings, "device_map": device_map(device), "output_loading_info": True}
+        if stored.has_blocks:
+            tensors = {name: _UnreadTensor(stored, name) for name in stored.names}
+            dtype = "float16" if precision.startswith("int") else precision
+            architecture = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(settings)]
+            model, report = architecture.from_pretrained(None, state_dict=tensors, dtype=dtype, **options)
+        else:
+            kind = (
+                transformers.AutoModelForSeq2SeqLM if settings.is_encoder_decoder else transformers.AutoModelForCausalLM
+            )
+            dtype = "auto" if device == "cpu" else precision
+            model, report = kind.from_pretrained(
+                stored.path, dtype=dtype, trust_remote_code=trust_remote_code, **options
+            )
     except torch.OutOfMemoryError:
         raise _too_big(device) from None
     except Exception as error:
@@ -48,6 +54,17 @@ def load_model(path: Path, config: Mapping[str, Any], device: str, precision: st
         raise ModelError(f"The model is damaged: it has no tensor {missing[0]}.")
     require_on_device(getattr(model, "hf_device_map", None) or {}, device)
     return model.eval().requires_grad_(False)
+
+
+@attrs.frozen
+class _UnreadTensor:
+    """transformers reads a tensor as `tensor[...]` when it places it, so a GPU's host never holds the whole model."""
+
+    stored: StoredModel
+    name: str
+
+    def __getitem__(self, index: Any) -> torch.Tensor:
+        return self.stored.tensor(self.name)[index].contiguous()
 
 
 def device_map(device: str) -> str:

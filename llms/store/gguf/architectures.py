@@ -23,8 +23,11 @@ class Conversion:
     rearrange: Callable[[str, Tensor], Tensor] = lambda _, tensor: tensor
     fused: Mapping[str, Mapping[str, int]] = {}
     """For a tensor that holds several, the rows of each."""
+    transposed: Collection[str] = ()
+    """The kinds of matrix that transformers holds as [input][output]."""
 
     def convert(self, kind: str, layer: str, tensor: Tensor) -> Iterator[tuple[str, Tensor]]:
+        """A matrix's rows are only moved, so they may be blocks of bytes."""
         if rows := self.fused.get(kind):
             if sum(rows.values()) != len(tensor):
                 raise ModelError(f"The GGUF file is damaged: its {kind} does not fit its numbers of heads.")
@@ -190,10 +193,8 @@ def _gpt_config(metadata: Metadata, model_type: str) -> dict[str, Any]:
 
 
 def _gpt2(metadata: Metadata, _: Collection[str]) -> Conversion:
-    def rearrange(kind: str, tensor: Tensor) -> Tensor:
-        return tensor.T if tensor.ndim == 2 and kind.startswith(("attn_", "ffn_")) else tensor
-
-    return Conversion(_gpt_config(metadata, "gpt2"), _GPT_NAMES, rearrange)
+    transposed = ("attn_qkv", "attn_output", "ffn_up", "ffn_down")
+    return Conversion(_gpt_config(metadata, "gpt2"), _GPT_NAMES, transposed=transposed)
 
 
 def _starcoder(metadata: Metadata, _: Collection[str]) -> Conversion:

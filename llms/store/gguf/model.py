@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
+import collections
 import functools
 import hashlib
 import json
+import math
 import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from configs.errors import ModelError
-from llms.store.checkpoint import NAMES
+from llms.store.blocks import BlockMatrix
+from llms.store.checkpoint import NAMES, QUANTISATION
 from llms.store.gguf import architectures, choice
 from llms.store.gguf.header import Header, Metadata, TensorInfo, damaged, read_header
 from llms.store.gguf.tokenizer import end_tokens, write_tokenizer
@@ -21,8 +26,9 @@ if TYPE_CHECKING:
     import torch
 
 # Part of each version. Raise it when the conversion changes, so that a file is imported again.
-_CONVERSION = 2
+_CONVERSION = 3
 _ROPE_TABLE = "rope_freqs.weight"
+_FLOAT_TYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 
 
 class GGUFModel(Converted):
@@ -42,7 +48,7 @@ class GGUFModel(Converted):
 
     def weight_sizes(self) -> Sizes:
         to_download = sum(self._source.sizes(part).to_download for part in self._parts)
-        return Sizes(to_download, to_store=2 * sum(tensor.elements for _, tensor in self._tensors.values()))
+        return Sizes(to_download, to_store=sum(math.prod(_byte_shape(tensor)) for _, tensor in self._tensors.values()))
 
     @functools.cached_property
     def _headers(self) -> dict[str, Header]:
@@ -69,7 +75,7 @@ class GGUFModel(Converted):
     def _conversion(self) -> architectures.Conversion:
         conversion = architectures.conversion_for(Metadata(self._metadata | self._rope_table()), self._tensors)
         for name, (_, tensor) in self._tensors.items():
-            _require_readable(tensor)
+            _type_of(tensor)  # refuses one that cannot be read
             if name != _ROPE_TABLE and _parsed(name)[1] not in (*conversion.names, *conversion.fused):
                 raise ModelError(f"The GGUF file has a tensor {name}, which tabstop does not know how to read.")
         return conversion
@@ -87,22 +93,38 @@ class GGUFModel(Converted):
             "tie_word_embeddings": "output.weight" not in self._tensors,
             "bos_token_id": metadata.get("tokenizer.ggml.bos_token_id"),
             "eos_token_id": end_tokens(metadata) or None,
-            "dtype": "float16",
-            # The file is quantised already, so 16 bits would only be slower.
-            "tabstop_precision": "int8",
+            **self._number_types(),
             NAMES: [self.title, *(metadata[key] for key in ("general.name", "tokenizer.ggml.pre") if key in metadata)],
         }
         (folder / "config.json").write_text(json.dumps(config, indent=1))
         if self._needs_tokenizer:
             write_tokenizer(metadata, folder)
 
-    def tensors(self) -> Iterator[tuple[str, torch.Tensor]]:
+    def _number_types(self) -> dict[str, str]:
+        import gguf
+
+        weights: collections.Counter[str] = collections.Counter()
+        for _, tensor in self._tensors.values():
+            weights[_type_of(tensor).name] += tensor.elements
+        kinds = [kind for kind, _ in weights.most_common()]
+        if not (quantised := [kind for kind in kinds if kind not in _FLOAT_TYPES]):
+            return {"dtype": _FLOAT_TYPES[kinds[0]] if kinds else "float32"}
+        mixes = {each.value: each.name.removeprefix("MOSTLY_") for each in gguf.LlamaFileType if "Q" in each.name}
+        return {"dtype": "float16", QUANTISATION: mixes.get(self._metadata.get("general.file_type"), quantised[0])}
+
+    def tensors(self) -> Iterator[tuple[str, torch.Tensor | BlockMatrix]]:
         paths = {part: self._source.fetch(part) for part in self._parts}
         for name, (part, tensor) in self._tensors.items():
-            if name != _ROPE_TABLE:  # the config has it
-                layer, kind, role = _parsed(name)
-                for target, values in self._conversion.convert(kind, layer, _dequantise(paths[part], tensor)):
-                    yield f"{target}.{role}", values
+            if name == _ROPE_TABLE:  # the config has it
+                continue
+            layer, kind, role = _parsed(name)
+            whole, encoding = _read(paths[part], tensor)
+            is_transposed = role == "weight" and kind in self._conversion.transposed
+            for target, values in self._conversion.convert(kind, layer, whole):
+                if encoding:
+                    yield f"{target}.{role}", BlockMatrix(encoding, values.numpy(), is_transposed)
+                else:
+                    yield f"{target}.{role}", values.T if is_transposed else values
 
 
 def _parsed(name: str) -> tuple[str, ...]:
@@ -111,9 +133,8 @@ def _parsed(name: str) -> tuple[str, ...]:
     return found.groups("") if found else ("", name, "")
 
 
-def _require_readable(tensor: TensorInfo) -> None:
+def _type_of(tensor: TensorInfo) -> Any:
     import gguf
-    import numpy as np
 
     try:
         kind = gguf.GGMLQuantizationType(tensor.type_code)
@@ -121,20 +142,29 @@ def _require_readable(tensor: TensorInfo) -> None:
     except (ValueError, NotImplementedError):
         name = {each.value: each.name for each in gguf.GGMLQuantizationType}.get(tensor.type_code, tensor.type_code)
         raise ModelError(f"The GGUF type {name} cannot be read; choose another quantisation.") from None
+    return kind
 
 
-def _dequantise(path: Path, tensor: TensorInfo) -> torch.Tensor:
+def _byte_shape(tensor: TensorInfo) -> tuple[int, ...]:
     import gguf
-    import numpy as np
+
+    try:
+        return tuple(gguf.quant_shape_to_byte_shape(tensor.shape, _type_of(tensor)))
+    except (ValueError, IndexError):
+        raise damaged() from None
+
+
+def _read(path: Path, tensor: TensorInfo) -> tuple[torch.Tensor, str | None]:
+    """Floats, or rows of bytes and the name of their type."""
+    import gguf
     import torch
 
-    kind = gguf.GGMLQuantizationType(tensor.type_code)
-    try:
-        *_, row_bytes = gguf.quant_shape_to_byte_shape(tensor.shape, kind)
-        rows: Any = np.memmap(path, np.uint8, "r", tensor.start, (tensor.elements // tensor.shape[-1], row_bytes))
-    except ValueError:
-        raise damaged() from None
-    number_type = torch.float32 if len(tensor.shape) == 1 else torch.float16
-    # A few rows at a time, so that a large matrix never exists in float32.
-    pieces = (torch.tensor(gguf.dequantize(rows[row : row + 1024], kind)) for row in range(0, len(rows), 1024))
-    return torch.cat([piece.to(number_type) for piece in pieces]).reshape(tensor.shape)
+    kind, shape = _type_of(tensor), _byte_shape(tensor)
+    if tensor.start + math.prod(shape) > path.stat().st_size:
+        raise damaged()
+    data = np.fromfile(path, np.uint8, math.prod(shape), offset=tensor.start).reshape(shape)
+    if len(shape) == 1:
+        return torch.from_numpy(gguf.dequantize(data, kind)), None
+    if kind.name in _FLOAT_TYPES:
+        return torch.from_numpy(data).view(getattr(torch, _FLOAT_TYPES[kind.name])), None
+    return torch.from_numpy(data), kind.name

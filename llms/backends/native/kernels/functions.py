@@ -21,6 +21,17 @@ def maximum(a: Vector, b: Vector) -> Vector:
 
 
 @kernel
+def minimum(a: Vector, b: Vector) -> Vector:
+    return where_less(b, a, b, a)
+
+
+@kernel
+def nearest(x: Vector) -> Vector:
+    """The nearest whole number."""
+    return x + ROUNDER - ROUNDER
+
+
+@kernel
 def exp(x: Vector) -> Vector:
     """Exactly zero below -60, which masks a score and keeps slow subnormal numbers out of the sums."""
     bounded = where_less(80, x, 80, maximum(x, -60))

@@ -1,29 +1,46 @@
 """Linear layers, with the bias, activation, gate and residual applied while the sums are still in the cache."""
 
+import enum
 from typing import Any
 
 import numpy as np
 
+from llms.backends.native.kernels.block_tiles import INPUT_BYTES, block_tile, run_length
 from llms.backends.native.kernels.compiler import kernel, stage_kernel
 from llms.backends.native.kernels.functions import activate
 from llms.backends.native.kernels.machine import Pointer, Record, item_size, pointer, record
-from llms.backends.native.kernels.processor import LANES, TILE_ROWS
-from llms.backends.native.kernels.tiles import BLOCKS_AHEAD, GROUP, GROUP_BYTES, block_stride, float_tile, int8_tile
+from llms.backends.native.kernels.prefetching import lookahead
+from llms.backends.native.kernels.processor import BLOCK_TILE_ROWS, LANES, TILE_ROWS
+from llms.backends.native.kernels.tiles import BLOCKS_AHEAD, GROUP, block_stride, float_tile, int8_tile
 from llms.backends.native.kernels.vector import fma, load, store
+
+
+class Combine(enum.IntEnum):
+    """What a layer's result does to its target."""
+
+    REPLACE = 0
+    ADD = 1
+    MULTIPLY = 2
+
 
 LINEAR = np.dtype(
     [
         ("source", np.intp),
-        ("row_scales", np.intp),  # int8 only: what `quantise` divided each row of the source by
+        ("row_scales", np.intp),  # int8 only: what `round_to_int16` divided each row of the source by
         ("weights", np.intp),
         ("bias", np.intp),
         ("target", np.intp),
         ("depth", np.intp),
-        ("blocks", np.intp),  # of the target
+        ("panel_bytes", np.intp),
+        ("scaling", np.intp),  # these three only for 4 to 6 bits
+        ("section_factor_bytes", np.intp),
+        ("run_factor_bytes", np.intp),
+        ("first_block", np.intp),  # of the target
+        ("blocks", np.intp),
         ("strips", np.intp),  # the units that share those blocks
         ("parts", np.intp),  # panels for each block: 2 where a gate's panel comes before the one it multiplies
         ("activation", np.intp),
-        ("adds_to_target", np.intp),
+        ("combine", np.intp),
         ("plain_target", np.intp),  # [row][column] instead of blocks
         ("groups", np.intp),  # only for experts: an expert, its first row and its row count, for each unit's rows
     ]
@@ -54,14 +71,16 @@ def _share(layer: Record, rows: int, unit: int) -> tuple[int, int, int, int]:
 def _finish(layer: Record, rows: int, first: int, count: int, block: int, sums: Pointer) -> None:
     bias = pointer(layer.bias, np.float32) + block * layer.parts * LANES
     row_stride, stride = (layer.blocks * LANES, LANES) if layer.plain_target else (LANES, block_stride(rows))
-    column = pointer(layer.target, np.float32) + block % layer.blocks * stride
+    column = pointer(layer.target, np.float32) + (layer.first_block + block % layer.blocks) * stride
     for row in range(count):
         scale = pointer(layer.row_scales, np.float32)[first + row] if layer.row_scales else np.float32(1)
         value = activate(fma(load(sums + row * LANES), scale, load(bias)), layer.activation)
         if layer.parts == 2:
             value *= fma(load(sums + (ROWS_PER_UNIT + row) * LANES), scale, load(bias + LANES))
         target = column + (first + row) * row_stride
-        store(target, load(target) + value if layer.adds_to_target else value)
+        if layer.combine != Combine.REPLACE:
+            value = load(target) + value if layer.combine == Combine.ADD else load(target) * value
+        store(target, value)
 
 
 @kernel
@@ -72,7 +91,7 @@ def _float_linear(layer: Record, rows: int, unit: int, scratch: int, element: An
     block_bytes = LANES * LANES * item_size(pointer(layer.weights, element))
     for block in range(start, stop):
         for part in range(layer.parts):
-            panel = layer.weights + (block * layer.parts + part) * input_blocks * block_bytes
+            panel = layer.weights + (block * layer.parts + part) * layer.panel_bytes
             for index in range(input_blocks + BLOCKS_AHEAD):
                 addresses[index] = panel + index * block_bytes
             for row in range(0, count, TILE_ROWS):
@@ -99,8 +118,46 @@ def linear_int8(arguments: int, rows: int, unit: int, scratch: int) -> None:
     source, stride = pointer(layer.source, np.int32) + first * pairs, block_stride(rows) // LANES * pairs
     for block in range(start, stop):
         for part in range(layer.parts):
-            panel = layer.weights + (block * layer.parts + part) * groups * GROUP_BYTES
+            panel = layer.weights + (block * layer.parts + part) * layer.panel_bytes
             for row in range(0, count, TILE_ROWS):
                 out = sums + (part * ROWS_PER_UNIT + row) * LANES
                 int8_tile(min(TILE_ROWS, count - row), (source + row * pairs, stride, panel, groups, out))
         _finish(layer, rows, first, count, block, sums)
+
+
+def _block_linear(bits: int) -> Any:
+    tile, length = block_tile(bits), run_length(bits)
+
+    @kernel
+    def run(layer: Record, rows: int, unit: int, scratch: int) -> None:
+        first, count, start, stop = _share(layer, rows, unit)
+        sums, stride = pointer(scratch, np.float32), block_stride(rows) // LANES * INPUT_BYTES
+        tiles, end = -(-count // BLOCK_TILE_ROWS), layer.weights + stop * layer.parts * layer.panel_bytes
+        for block in range(start, stop):
+            for part in range(layer.parts):
+                panel = layer.weights + (block * layer.parts + part) * layer.panel_bytes
+                for index, row in enumerate(range(0, count, BLOCK_TILE_ROWS)):
+                    ahead = lookahead(panel, layer.panel_bytes, layer.depth // length, index, tiles, end)
+                    x, out = layer.source + (first + row) * INPUT_BYTES, sums + (part * ROWS_PER_UNIT + row) * LANES
+                    tile(min(BLOCK_TILE_ROWS, count - row), (x, stride, panel, layer, ahead, out))
+            _finish(layer, rows, first, count, block, sums)
+
+    return run
+
+
+_linear_4_bits, _linear_5_bits, _linear_6_bits = map(_block_linear, (4, 5, 6))
+
+
+@stage_kernel
+def linear_4_bits(arguments: int, rows: int, unit: int, scratch: int) -> None:
+    _linear_4_bits(record(arguments, LINEAR), rows, unit, scratch)
+
+
+@stage_kernel
+def linear_5_bits(arguments: int, rows: int, unit: int, scratch: int) -> None:
+    _linear_5_bits(record(arguments, LINEAR), rows, unit, scratch)
+
+
+@stage_kernel
+def linear_6_bits(arguments: int, rows: int, unit: int, scratch: int) -> None:
+    _linear_6_bits(record(arguments, LINEAR), rows, unit, scratch)

@@ -9,7 +9,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, overload
 
-from llms.backends.native.kernels.processor import IS_X86
+from llms.backends.native.kernels.processor import IS_ARM, IS_X86
 
 # Types that exist only inside compiled code.
 Pointer = Any
@@ -124,7 +124,15 @@ def compare_and_swap(cell: Any, old: Any, new: Any) -> Any:
 @instruction
 def pause() -> Any:
     """Tells the core that this is a waiting loop."""
-    return types.void(), lambda builder: IS_X86 and call_named(builder, "llvm.x86.sse2.pause", ir.VoidType())
+
+    def emit(builder: Any) -> None:
+        if IS_X86:
+            call_named(builder, "llvm.x86.sse2.pause", ir.VoidType())
+        elif IS_ARM:
+            # Arm's `yield` does nothing on most cores. Emptying the pipeline takes about as long as x86's `pause`.
+            call_named(builder, "llvm.aarch64.isb", ir.VoidType(), I32(15))
+
+    return types.void(), emit
 
 
 @instruction

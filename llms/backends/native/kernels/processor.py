@@ -6,23 +6,28 @@ _triple, _, _features = cpu_target.target_context.codegen().magic_tuple()
 _FEATURES = {feature[1:] for feature in _features.split(",") if feature.startswith("+")}
 
 IS_X86 = _triple.startswith("x86_64")
-_IS_ARM = _triple.startswith(("aarch64", "arm64"))
+IS_ARM = _triple.startswith(("aarch64", "arm64"))
 
 # Without these, LLVM calls a library function per lane: slow for FMA, and missing for float16.
-HAS_FMA = _IS_ARM or "fma" in _FEATURES
-HAS_FLOAT16 = _IS_ARM or "f16c" in _FEATURES
+HAS_FMA = IS_ARM or "fma" in _FEATURES
+HAS_FLOAT16 = IS_ARM or "f16c" in _FEATURES
+# One instruction adds four products of bytes to each 32-bit lane: VNNI on x86, and `sdot` on Arm.
+HAS_BYTE_DOT = bool(_FEATURES & {"avx512vnni", "avxvnni", "dotprod"})
 
 if "avx512bw" in _FEATURES:
     REGISTER_LANES, _REGISTERS = 16, 32
 elif "avx2" in _FEATURES:
     REGISTER_LANES, _REGISTERS = 8, 16
 else:
-    REGISTER_LANES, _REGISTERS = 4, 32 if _IS_ARM else 16
+    REGISTER_LANES, _REGISTERS = 4, 32 if IS_ARM else 16
 
 # The floats in a vector: the outputs in a panel of weights, and the tokens in a page.
 LANES = max(16, 2 * REGISTER_LANES)
 
 # A tile's sums take three quarters of the registers, which leaves room for a row of weights.
 TILE_ROWS = _REGISTERS * 3 // 4 // (LANES // REGISTER_LANES)
+
+# A tile of blocks also holds what it unpacks, and a scale and an offset for each output.
+BLOCK_TILE_ROWS = TILE_ROWS if REGISTER_LANES == 16 else 4
 
 CACHE_LINE = 64

@@ -1,18 +1,15 @@
-"""Stages that look at one whole row at a time: the norms, and rounding a row for an int8 layer."""
+"""LayerNorm and RMSNorm, which look at one whole row at a time."""
 
 import math
 
 import numpy as np
 
 from llms.backends.native.kernels.compiler import kernel, stage_kernel
-from llms.backends.native.kernels.functions import maximum
 from llms.backends.native.kernels.machine import Record, pointer, record
 from llms.backends.native.kernels.processor import LANES
-from llms.backends.native.kernels.tiles import GROUP, block_stride
+from llms.backends.native.kernels.tiles import block_stride
 from llms.backends.native.kernels.vector import (
-    absolute,
     fma,
-    lane_max,
     lane_numbers,
     lane_sum,
     load,
@@ -36,8 +33,6 @@ NORM = np.dtype(
         ("epsilon", np.float64),
     ]
 )
-
-QUANTISE = np.dtype([("source", np.intp), ("target", np.intp), ("row_scales", np.intp), ("blocks", np.intp)])
 
 
 @kernel
@@ -68,21 +63,3 @@ def normalise(arguments: int, rows: int, unit: int, scratch: int) -> None:
     for row in range(unit * ROWS_PER_UNIT, min(rows, (unit + 1) * ROWS_PER_UNIT)):
         for run in range(norm.runs):
             _normalise_run(norm, block_stride(rows), row, run * norm.blocks)
-
-
-@stage_kernel
-def quantise(arguments: int, rows: int, unit: int, scratch: int) -> None:
-    """Rounds each row to int16. That loses far less than int8 weights do, and multiplies twice as fast as floats."""
-    stage, stride = record(arguments, QUANTISE), block_stride(rows)
-    for row in range(unit * ROWS_PER_UNIT, min(rows, (unit + 1) * ROWS_PER_UNIT)):
-        source, target = pointer(stage.source, np.float32) + row * LANES, pointer(stage.target, np.int16) + row * GROUP
-        largest, not_finite = splat(1e-30), splat(0)
-        for block in range(stage.blocks):
-            value = load(source + block * stride)
-            largest, not_finite = maximum(largest, absolute(value)), fma(value, 0, not_finite)
-        scale = lane_max(largest) / 32767
-        # Integers have no NaN, so the scale carries it.
-        pointer(stage.row_scales, np.float32)[row] = scale + lane_sum(not_finite)
-        for block in range(stage.blocks):
-            group, column = divmod(block * LANES, GROUP)
-            store(target + group * (stride // LANES * GROUP) + column, load(source + block * stride) * (1 / scale))

@@ -10,21 +10,10 @@ from typing import Any
 import numpy as np
 
 from llms.backends.native.kernels.compiler import kernel
+from llms.backends.native.kernels.integers import dot_pairs, int_zeros, load_pairs, to_floats
 from llms.backends.native.kernels.machine import Pointer, forget_memory, item_size, pointer, prefetch, switch, unrolled
 from llms.backends.native.kernels.processor import CACHE_LINE, LANES, TILE_ROWS
-from llms.backends.native.kernels.vector import (
-    Vector,
-    dot_pairs,
-    float_registers,
-    fma,
-    int_registers,
-    int_zeros,
-    load,
-    load_pairs,
-    splat,
-    store,
-    to_floats,
-)
+from llms.backends.native.kernels.vector import Vector, float_registers, fma, int_registers, load, splat, store
 
 # The inputs that share one int8 scale. Every width is padded to a multiple of it.
 GROUP = 32
@@ -32,8 +21,8 @@ GROUP = 32
 GROUP_BYTES = 2 * LANES + GROUP * LANES
 
 # The processor's own prefetcher stops at each page of memory, so tiles ask for weights this far ahead.
-_PREFETCH_BYTES = 4096
-BLOCKS_AHEAD = _PREFETCH_BYTES // (2 * LANES * LANES)
+PREFETCH_BYTES = 4096
+BLOCKS_AHEAD = PREFETCH_BYTES // (2 * LANES * LANES)
 
 
 @kernel
@@ -43,7 +32,7 @@ def block_stride(rows: int) -> int:
 
 
 @kernel
-def _clear(row: int, sums: Pointer, zeros: Vector) -> None:
+def clear_row(row: int, sums: Pointer, zeros: Vector) -> None:
     sums[row] = zeros
 
 
@@ -58,7 +47,7 @@ def _write(row: int, sums: Pointer, out: Pointer) -> None:
 
 
 def _float_tile(height: int) -> Any:
-    clear, add_products, write = (unrolled(body, height) for body in (_clear, _add_product, _write))
+    clear, add_products, write = (unrolled(body, height) for body in (clear_row, _add_product, _write))
 
     @kernel
     def tile(x: Pointer, stride: int, blocks: Pointer, element: Any, depth: int, out: Pointer) -> None:
@@ -80,7 +69,7 @@ def _float_tile(height: int) -> Any:
 
 @kernel
 def _add_pair_product(row: int, sums: Pointer, inputs: Pointer, weights: Vector) -> None:
-    sums[row] = dot_pairs(inputs[row * (GROUP // 2)], weights, sums[row])
+    sums[row] = dot_pairs(inputs + row * (GROUP // 2), weights, sums[row])
 
 
 @kernel
@@ -89,7 +78,7 @@ def _add_scaled(row: int, sums: Pointer, scales: Vector, out: Pointer) -> None:
 
 
 def _int8_tile(height: int) -> Any:
-    clear, add_products, add_scaled = (unrolled(body, height) for body in (_clear, _add_pair_product, _add_scaled))
+    clear, add_products, add_scaled = (unrolled(body, height) for body in (clear_row, _add_pair_product, _add_scaled))
 
     @kernel
     def tile(x: Pointer, stride: int, panel: int, groups: int, out: Pointer) -> None:
@@ -99,11 +88,11 @@ def _int8_tile(height: int) -> Any:
             store(out + row * LANES, splat(0))
         for group in range(groups):
             inputs, start = x + group * stride, panel + group * GROUP_BYTES
-            prefetch(start + _PREFETCH_BYTES)
+            prefetch(start + PREFETCH_BYTES)
             clear(sums, int_zeros())
             for pair in range(GROUP // 2):
                 address = start + 2 * LANES * (pair + 1)
-                prefetch(address + _PREFETCH_BYTES)
+                prefetch(address + PREFETCH_BYTES)
                 add_products(sums, inputs + pair, load_pairs(pointer(address, np.int8)))
             add_scaled(sums, load(pointer(start, np.uint16)), out)
             forget_memory()  # no registers are left for `out`, so LLVM would store it twice

@@ -12,11 +12,12 @@ from numba.core import cgutils
 from numba.extending import models, overload, register_model
 
 from llms.backends.native.kernels.machine import I32, call_named, instruction
-from llms.backends.native.kernels.processor import HAS_FLOAT16, HAS_FMA, IS_X86, LANES, REGISTER_LANES
+from llms.backends.native.kernels.processor import HAS_FLOAT16, HAS_FMA, LANES
 
 Vector = Any
 
-_FLOATS, _INTS = ir.VectorType(ir.FloatType(), LANES), ir.VectorType(I32, LANES)
+FLOATS, INTS = ir.VectorType(ir.FloatType(), LANES), ir.VectorType(I32, LANES)
+_BYTES = ir.VectorType(ir.IntType(8), LANES)
 _SHORTS, _HALVES = ir.VectorType(ir.IntType(16), LANES), ir.VectorType(ir.HalfType(), LANES)
 
 
@@ -26,20 +27,20 @@ class _VectorType(types.Type):
 
 floats, ints = _VectorType("floats"), _VectorType("ints")
 register_model(_VectorType)(
-    lambda manager, kind: models.PrimitiveModel(manager, kind, _FLOATS if kind == floats else _INTS)
+    lambda manager, kind: models.PrimitiveModel(manager, kind, FLOATS if kind == floats else INTS)
 )
 
 
-def _shuffle(builder: Any, first: Any, order: Any, second: Any = None) -> Any:
+def shuffle(builder: Any, first: Any, order: Any, second: Any = None) -> Any:
     order = list(order)
     return builder.shuffle_vector(first, first if second is None else second, ir.VectorType(I32, len(order))(order))
 
 
-def _spread(builder: Any, value: Any) -> Any:
+def spread(builder: Any, value: Any) -> Any:
     """A scalar in every lane. A vector stays as it is."""
     if isinstance(value.type, ir.VectorType):
         return value
-    return _shuffle(builder, builder.insert_element(ir.VectorType(value.type, 1)(None), value, I32(0)), [0] * LANES)
+    return shuffle(builder, builder.insert_element(ir.VectorType(value.type, 1)(None), value, I32(0)), [0] * LANES)
 
 
 def _lanewise(emit: Any) -> Any:
@@ -47,7 +48,7 @@ def _lanewise(emit: Any) -> Any:
 
     def describe(*operands: Any) -> Any:
         signature = floats(*(floats if operand == floats else types.float32 for operand in operands))
-        return signature, lambda builder, *values: emit(builder, *(_spread(builder, value) for value in values))
+        return signature, lambda builder, *values: emit(builder, *(spread(builder, value) for value in values))
 
     return instruction(describe)
 
@@ -66,13 +67,13 @@ _define_operator([operator.truediv], "fdiv")
 
 def _fma(builder: Any, a: Any, b: Any, c: Any) -> Any:
     if HAS_FMA:
-        return call_named(builder, f"llvm.fma.v{LANES}f32", _FLOATS, a, b, c)
+        return call_named(builder, f"llvm.fma.v{LANES}f32", FLOATS, a, b, c)
     return builder.fadd(builder.fmul(a, b), c)
 
 
 def _power_of_two(builder: Any, exponent: Any) -> Any:
-    biased = builder.add(_round(builder, exponent), _INTS(127))
-    return builder.bitcast(builder.shl(biased, _INTS(23)), _FLOATS)
+    biased = builder.add(_round(builder, exponent), INTS(127))
+    return builder.bitcast(builder.shl(biased, INTS(23)), FLOATS)
 
 
 # Adding this leaves no room for a fraction, so the sum's low bits are the nearest whole number.
@@ -80,17 +81,17 @@ ROUNDER = 1.5 * 2**23
 
 
 def _round(builder: Any, value: Any) -> Any:
-    return builder.sub(builder.bitcast(builder.fadd(value, _FLOATS(ROUNDER)), _INTS), _INTS(0x4B400000))
+    return builder.sub(builder.bitcast(builder.fadd(value, FLOATS(ROUNDER)), INTS), INTS(0x4B400000))
 
 
 splat = _lanewise(lambda _, value: value)
 fma = _lanewise(_fma)
-absolute = _lanewise(lambda builder, value: call_named(builder, f"llvm.fabs.v{LANES}f32", _FLOATS, value))
+absolute = _lanewise(lambda builder, value: call_named(builder, f"llvm.fabs.v{LANES}f32", FLOATS, value))
 power_of_two = _lanewise(_power_of_two)
-swap_pairs = _lanewise(lambda builder, value: _shuffle(builder, value, (lane ^ 1 for lane in range(LANES))))
+swap_pairs = _lanewise(lambda builder, value: shuffle(builder, value, (lane ^ 1 for lane in range(LANES))))
 # where_less(a, b, then, otherwise). A NaN is not less than anything.
 where_less = _lanewise(lambda builder, a, b, *choices: builder.select(builder.fcmp_ordered("<", a, b), *choices))
-lane_numbers = _lanewise(lambda _: _FLOATS([float(lane) for lane in range(LANES)]))
+lane_numbers = _lanewise(lambda _: FLOATS([float(lane) for lane in range(LANES)]))
 
 
 def _across_lanes(combine: Any) -> Any:
@@ -99,7 +100,7 @@ def _across_lanes(combine: Any) -> Any:
     def emit(builder: Any, value: Any) -> Any:
         while (half := value.type.count // 2) > 0:
             value = combine(
-                builder, _shuffle(builder, value, range(half)), _shuffle(builder, value, range(half, 2 * half))
+                builder, shuffle(builder, value, range(half)), shuffle(builder, value, range(half, 2 * half))
             )
         return builder.extract_element(value, I32(0))
 
@@ -110,49 +111,56 @@ lane_sum = _across_lanes(lambda builder, a, b: builder.fadd(a, b))
 lane_max = _across_lanes(lambda builder, a, b: builder.select(builder.fcmp_ordered("<", a, b), b, a))
 
 
-def _read(builder: Any, source: Any, kind: Any) -> Any:
+def read_vector(builder: Any, source: Any, kind: Any) -> Any:
     return builder.load(builder.bitcast(source, kind.as_pointer()), align=1)
 
 
 def _widen(builder: Any, halves: Any) -> Any:
     if HAS_FLOAT16:
-        return builder.fpext(builder.bitcast(halves, _HALVES), _FLOATS)
-    bits = builder.zext(halves, _INTS)
-    magnitude = builder.shl(builder.and_(bits, _INTS(0x7FFF)), _INTS(13))
+        return builder.fpext(builder.bitcast(halves, _HALVES), FLOATS)
+    bits = builder.zext(halves, INTS)
+    magnitude = builder.shl(builder.and_(bits, INTS(0x7FFF)), INTS(13))
     # The product moves the exponent to float32's bias, and is right for subnormals too.
-    finite = builder.bitcast(builder.fmul(builder.bitcast(magnitude, _FLOATS), _FLOATS(2.0**112)), _INTS)
-    is_finite = builder.icmp_signed("<", magnitude, _INTS(0x7C00 << 13))
-    value = builder.select(is_finite, finite, builder.or_(magnitude, _INTS(0x7F800000)))
-    return builder.bitcast(builder.or_(value, builder.shl(builder.lshr(bits, _INTS(15)), _INTS(31))), _FLOATS)
+    finite = builder.bitcast(builder.fmul(builder.bitcast(magnitude, FLOATS), FLOATS(2.0**112)), INTS)
+    is_finite = builder.icmp_signed("<", magnitude, INTS(0x7C00 << 13))
+    value = builder.select(is_finite, finite, builder.or_(magnitude, INTS(0x7F800000)))
+    return builder.bitcast(builder.or_(value, builder.shl(builder.lshr(bits, INTS(15)), INTS(31))), FLOATS)
 
 
 def _narrow(builder: Any, value: Any) -> Any:
     if HAS_FLOAT16:
         return builder.bitcast(builder.fptrunc(value, _HALVES), _SHORTS)
-    bits = builder.bitcast(builder.fmul(value, _FLOATS(2.0**-112)), _INTS)
-    rounded = builder.lshr(builder.add(builder.and_(bits, _INTS(0x7FFFFFFF)), _INTS(1 << 12)), _INTS(13))
-    infinity = _INTS(0x7C00)
+    bits = builder.bitcast(builder.fmul(value, FLOATS(2.0**-112)), INTS)
+    rounded = builder.lshr(builder.add(builder.and_(bits, INTS(0x7FFFFFFF)), INTS(1 << 12)), INTS(13))
+    infinity = INTS(0x7C00)
     magnitude = builder.select(builder.icmp_signed("<", rounded, infinity), rounded, infinity)
-    return builder.trunc(builder.or_(magnitude, builder.shl(builder.lshr(bits, _INTS(31)), _INTS(15))), _SHORTS)
+    return builder.trunc(builder.or_(magnitude, builder.shl(builder.lshr(bits, INTS(31)), INTS(15))), _SHORTS)
 
 
 @instruction
 def load(source: Any) -> Any:
-    """From float32 or float16."""
-    if source.dtype == types.uint16:
-        return floats(source), lambda builder, source: _widen(builder, _read(builder, source, _SHORTS))
-    return floats(source), lambda builder, source: _read(builder, source, _FLOATS)
+    """From float32, float16, int8 or uint8."""
+
+    def emit(builder: Any, address: Any) -> Any:
+        if source.dtype == types.float32:
+            return read_vector(builder, address, FLOATS)
+        if source.dtype == types.uint16:
+            return _widen(builder, read_vector(builder, address, _SHORTS))
+        extend = builder.sext if source.dtype.signed else builder.zext
+        return builder.sitofp(extend(read_vector(builder, address, _BYTES), INTS), FLOATS)
+
+    return floats(source), emit
 
 
 @instruction
 def store(target: Any, value: Any) -> Any:
-    """As float32, as float16, or rounded to int16."""
+    """As float32, as float16, or rounded to int16 or int8."""
 
     def emit(builder: Any, address: Any, value: Any) -> None:
         if target.dtype == types.uint16:
             value = _narrow(builder, value)
-        elif target.dtype == types.int16:
-            value = builder.trunc(_round(builder, value), _SHORTS)
+        elif target.dtype in (types.int16, types.int8):
+            value = builder.trunc(_round(builder, value), _SHORTS if target.dtype == types.int16 else _BYTES)
         builder.store(value, builder.bitcast(address, value.type.as_pointer()), align=1)
 
     return types.void(target, floats), emit
@@ -166,46 +174,4 @@ def _registers(kind: Any, element: Any) -> Any:
 
 
 # Room for a few vectors. Where every index is a constant, LLVM keeps them in registers.
-float_registers, int_registers = _registers(floats, _FLOATS), _registers(ints, _INTS)
-
-int_zeros = instruction(lambda: (ints(), lambda _: _INTS(0)))
-to_floats = instruction(lambda _: (floats(ints), lambda builder, value: builder.sitofp(value, _FLOATS)))
-
-
-@instruction
-def load_pairs(source: Any) -> Any:
-    """Two int8 values a lane, widened to two int16."""
-    narrow, wide = (ir.VectorType(ir.IntType(bits), 2 * LANES) for bits in (8, 16))
-    return ints(source), lambda builder, source: builder.sext(_read(builder, source, narrow), wide)
-
-
-_X86_PAIR_PRODUCT = {16: "llvm.x86.avx512.pmaddw.d.512", 8: "llvm.x86.avx2.pmadd.wd", 4: "llvm.x86.sse2.pmadd.wd"}
-
-
-@instruction
-def dot_pairs(pair: Any, pairs: Any, sums: Any) -> Any:
-    """Adds a[0] * b[0] + a[1] * b[1] to each lane, where a is one pair of int16 and b is that lane's pair."""
-
-    def emit(builder: Any, pair: Any, pairs: Any, sums: Any) -> Any:
-        multiply = _pair_products_x86 if IS_X86 else _pair_products
-        return builder.add(sums, multiply(builder, _spread(builder, pair), pairs))
-
-    return ints(types.int32, ints, ints), emit
-
-
-def _pair_products(builder: Any, *operands: Any) -> Any:
-    low = [builder.ashr(builder.shl(operand, _INTS(16)), _INTS(16)) for operand in operands]
-    high = [builder.ashr(operand, _INTS(16)) for operand in operands]
-    return builder.add(builder.mul(*low), builder.mul(*high))
-
-
-def _pair_products_x86(builder: Any, *operands: Any) -> Any:
-    shorts, result = ir.VectorType(ir.IntType(16), 2 * REGISTER_LANES), ir.VectorType(I32, REGISTER_LANES)
-    parts = []
-    for first in range(0, LANES, REGISTER_LANES):
-        lanes = range(first, first + REGISTER_LANES)
-        registers = (builder.bitcast(_shuffle(builder, operand, lanes), shorts) for operand in operands)
-        parts.append(call_named(builder, _X86_PAIR_PRODUCT[REGISTER_LANES], result, *registers))
-    while len(parts) > 1:
-        parts = [_shuffle(builder, a, range(2 * a.type.count), b) for a, b in zip(parts[::2], parts[1::2], strict=True)]
-    return parts[0]
+float_registers, int_registers = _registers(floats, FLOATS), _registers(ints, INTS)

@@ -1,0 +1,64 @@
+"""The headline: both servers on one GGUF file, in the shape of a real code model."""
+
+import functools
+import statistics
+from collections.abc import Iterator
+from pathlib import Path
+
+import bentoml
+
+from benchmarks import limits, models, workloads
+from benchmarks.comparison import Comparison, run_in_turn, serve_peer
+from llms import LLM
+from llms.backends.resources import default_threads
+from tests.support import servers
+from tests.support.models import gguf
+from tests.support.servers import Server
+
+# For each part of the benchmark: a label, the shape, and the file's type.
+FILES = {
+    "q4": ("1.5B", "qwen-1.5b", "Q4_K_M"),
+    "q8": ("1.5B", "qwen-1.5b", "Q8_0"),
+    "experts": ("MoE", "qwen-moe-3b", "Q4_K_M"),
+}
+_DECODED_TOKENS = 128
+
+
+def compare(part: str, rounds: int) -> Iterator[Comparison | str]:
+    """Rows of the table, and then notes."""
+    label, shape, kind = FILES[part]
+    file = gguf(models.random_model(shape), kind)
+    stored: bentoml.Model = LLM.for_model(file).import_model()
+    with servers.tabstop(file, "--no-speculation") as plain:  # it also compiles the kernels for the next start
+        workloads.warm_up(plain)
+        reading = _share_of_bandwidth(plain, file, rounds) if part != "experts" else None
+    with servers.tabstop(file) as ours, serve_peer(file, default_threads()) as peer:
+        workloads.warm_up(ours, peer)
+        for workload in (workloads.cold, workloads.decode, workloads.team):
+            results = run_in_turn(functools.partial(workload, ours), functools.partial(workload, peer), rounds)
+            yield Comparison(f"{workload.__name__} ({label})", kind, f"llama.cpp {kind}", *results)
+        our_memory, their_memory = (
+            sum(each.memory_full_info().pss for each in side.processes) for side in (ours, peer)
+        )
+    in_store = sum(path.stat().st_size for path in Path(stored.path).iterdir())
+    yield (
+        f"{label} at {kind}: tabstop was ready after {ours.startup_seconds:.1f} s and then held "
+        f"{our_memory / 1e9:.2f} GB, and llama.cpp after {peer.startup_seconds:.1f} s and {their_memory / 1e9:.2f} GB. "
+        f"The store takes {in_store / file.stat().st_size:.2f} times the file's {file.stat().st_size / 1e9:.2f} GB."
+    )
+    if reading:
+        yield f"{label} at {kind}: {reading}"
+
+
+def _share_of_bandwidth(server: Server, file: Path, rounds: int) -> str:
+    machine, pairs = limits.Machine(default_threads()), []
+    for number in range(rounds):
+        before = machine.bandwidth()
+        seconds = workloads.decode(server, 50 + number, _DECODED_TOKENS).seconds
+        pairs.append((file.stat().st_size * _DECODED_TOKENS / seconds, (before + machine.bandwidth()) / 2))
+    read, bandwidth = (statistics.median(each) / 1e9 for each in zip(*pairs, strict=True))
+    share = statistics.median(read / bandwidth for read, bandwidth in pairs)
+    return (
+        f"with speculation off, the file's bytes times tokens a second are {read:.1f} GB/s, "
+        f"{share:.0%} of the {bandwidth:.1f} that plain reads reach."
+    )

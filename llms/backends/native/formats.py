@@ -1,0 +1,203 @@
+"""The formats of packed weights. Each knows its bytes, how to lay a panel out, its kernel and the inputs that needs."""
+
+from __future__ import annotations
+
+import abc
+import functools
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import attrs
+import numpy as np
+from numpy.typing import NDArray
+
+from configs.errors import ModelError
+from llms.backends.native.kernels import inputs, linear
+from llms.backends.native.kernels.block_tiles import SECTION, Scaling, run_length
+from llms.backends.native.kernels.fitting import fit_runs
+from llms.backends.native.kernels.processor import LANES
+from llms.backends.native.kernels.tiles import GROUP, GROUP_BYTES
+from llms.backends.quantised import ZERO_STEPS, Integers
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+Kernel = Callable[[], int]
+Bytes = NDArray[np.uint8]
+
+_SMALLEST_FLOAT16 = 2.0**-24
+
+
+class WeightFormat(abc.ABC):
+    bits: int
+
+    @property
+    @abc.abstractmethod
+    def kernel(self) -> Kernel: ...
+
+    @property
+    def rounding(self) -> Kernel | None:
+        """The stage that turns a layer's inputs into integers."""
+        return None
+
+    @property
+    def arguments(self) -> dict[str, int]:
+        """What the kernel needs to know beyond a layer's own arguments."""
+        return {}
+
+    @abc.abstractmethod
+    def panel_bytes(self, depth: int) -> int: ...
+
+    @abc.abstractmethod
+    def encode(self, weights: Tensor) -> Bytes:
+        """From float32 [output][input], padded to whole panels and groups, to [panel][byte]."""
+
+
+@attrs.frozen
+class Floats(WeightFormat):
+    """[input][output]"""
+
+    bits: int
+
+    @property
+    def kernel(self) -> Kernel:
+        return linear.linear_float32 if self.bits == 32 else linear.linear_float16
+
+    def panel_bytes(self, depth: int) -> int:
+        return depth * LANES * self.bits // 8
+
+    def encode(self, weights: Tensor) -> Bytes:
+        # torch transposes and converts several times as fast as NumPy does.
+        panels = (weights if self.bits == 32 else _half(weights)).unflatten(0, (-1, LANES)).transpose(1, 2)
+        return np.asarray(panels.flatten(1).contiguous()).view(np.uint8)
+
+
+class IntegerFormat(WeightFormat):
+    def encode(self, weights: Tensor) -> Bytes:
+        return self.lay_out(self.quantise(weights))
+
+    @abc.abstractmethod
+    def quantise(self, weights: Tensor) -> Integers: ...
+
+    @abc.abstractmethod
+    def lay_out(self, integers: Integers) -> Bytes: ...
+
+
+@attrs.frozen
+class Int8(IntegerFormat):
+    """For each group, a float16 scale for each output, then [pair of inputs][output][2]. Inputs are int16."""
+
+    bits = 8
+
+    @property
+    def kernel(self) -> Kernel:
+        return linear.linear_int8
+
+    @property
+    def rounding(self) -> Kernel:
+        return inputs.round_to_int16
+
+    def panel_bytes(self, depth: int) -> int:
+        return depth // GROUP * GROUP_BYTES
+
+    def quantise(self, weights: Tensor) -> Integers:
+        groups = weights.unflatten(1, (-1, GROUP))
+        scales = _half(groups.abs().amax(2) / 127).clamp_min(_SMALLEST_FLOAT16)
+        values = (groups / scales.float()[..., None]).round_().clamp_(-127, 127).char()
+        return Integers(values.flatten(1).contiguous().numpy(), (scales.numpy(),))
+
+    def lay_out(self, integers: Integers) -> Bytes:
+        (scales,) = integers.run_factors
+        parts = [_in_lanes(part, scales.shape[1]) for part in (scales, integers.values.view(np.int16))]
+        return np.concatenate(parts, axis=2).reshape(len(parts[0]), -1)
+
+
+# The bytes of a section's factors and of a run's, for one output.
+_FACTOR_BYTES = {
+    Scaling.CENTRED: (0, 2),
+    Scaling.OFFSET: (0, 4),
+    Scaling.ZERO_POINT: (0, 3),
+    Scaling.NESTED: (4, 2),
+    Scaling.NESTED_CENTRED: (2, 1),
+}
+
+
+@attrs.frozen
+class Blocks(IntegerFormat):
+    """4 to 6 bits, laid out as `block_tiles` says. Inputs are int8."""
+
+    bits: int
+    scaling: Scaling
+
+    @property
+    def kernel(self) -> Kernel:
+        return {4: linear.linear_4_bits, 5: linear.linear_5_bits, 6: linear.linear_6_bits}[self.bits]
+
+    @property
+    def rounding(self) -> Kernel:
+        return inputs.round_to_int8
+
+    @property
+    def arguments(self) -> dict[str, int]:
+        section, run = _FACTOR_BYTES[self.scaling]
+        return {"scaling": self.scaling, "section_factor_bytes": section * LANES, "run_factor_bytes": run * LANES}
+
+    def panel_bytes(self, depth: int) -> int:
+        section, run = _FACTOR_BYTES[self.scaling]
+        return LANES * (depth // SECTION * section + depth // run_length(self.bits) * run + depth * self.bits // 8)
+
+    def quantise(self, weights: Tensor) -> Integers:
+        assert self.scaling == Scaling.ZERO_POINT, "The other scalings come only from files."
+        length, top = run_length(self.bits), 2**self.bits - 1
+        in_lanes = weights.unflatten(0, (-1, LANES)).transpose(1, 2).reshape(-1, length, LANES).contiguous()
+        fitted = weights.new_empty(2, len(in_lanes), LANES)
+        fit_runs(in_lanes.numpy(), top, *fitted.numpy())
+        scales, zeros = fitted.unflatten(1, (len(weights) // LANES, -1)).transpose(2, 3).flatten(1, 2)
+        scales, zeros = _half(scales).clamp_min(_SMALLEST_FLOAT16), (zeros * ZERO_STEPS).round()
+        values = weights.unflatten(1, (-1, length)) / scales.float()[..., None] + zeros[..., None] / ZERO_STEPS
+        values = values.round_().clamp_(0, top).byte().flatten(1).contiguous()
+        return Integers(values.numpy(), (scales.numpy(), zeros.byte().numpy()))
+
+    def lay_out(self, integers: Integers) -> Bytes:
+        outputs, run_count = integers.run_factors[0].shape
+        quads = integers.values.view(np.uint32).reshape(outputs, run_count, -1)
+        low = quads & 0x0F0F0F0F if self.bits > 4 else quads
+        words = [low[..., 0::2] | low[..., 1::2] << 4]
+        if self.bits > 4:
+            high = (quads ^ low) >> 4
+            in_place = (high[..., quad] << quad * (self.bits - 4) for quad in range(quads.shape[2]))
+            words.append(functools.reduce(np.bitwise_or, in_place))
+        runs = np.concatenate([_in_lanes(part, run_count) for part in (*integers.run_factors, *words)], axis=2)
+        if integers.section_factors:
+            count = integers.section_factors[0].shape[1]
+            factors = [_in_lanes(part, count) for part in integers.section_factors]
+            runs = np.concatenate([*factors, runs.reshape(len(runs), count, -1)], axis=2)
+        return runs.reshape(len(runs), -1)
+
+
+FLOAT32, FLOAT16, INT8 = Floats(32), Floats(16), Int8()
+
+# The format that holds each encoding's own integers and scales exactly.
+EXACT: dict[str, IntegerFormat] = {
+    "Q4_0": Blocks(4, Scaling.CENTRED),
+    "Q4_1": Blocks(4, Scaling.OFFSET),
+    "Q4_K": Blocks(4, Scaling.NESTED),
+    "Q5_0": Blocks(5, Scaling.CENTRED),
+    "Q5_1": Blocks(5, Scaling.OFFSET),
+    "Q5_K": Blocks(5, Scaling.NESTED),
+    "Q6_K": Blocks(6, Scaling.NESTED_CENTRED),
+    "Q8_0": INT8,
+    "zero-point-4": Blocks(4, Scaling.ZERO_POINT),
+}
+
+
+def _in_lanes(values: NDArray[Any], pieces: int) -> Bytes:
+    """From [output][column] to the bytes of [panel][piece of the columns][column][LANES]."""
+    panels = values.reshape(len(values) // LANES, LANES, pieces, -1).transpose(0, 2, 3, 1)
+    return np.ascontiguousarray(panels).reshape(len(panels), pieces, -1).view(np.uint8)
+
+
+def _half(values: Tensor) -> Tensor:
+    if max(-values.amin(), values.amax()) > np.finfo(np.float16).max.item():
+        raise ModelError("This model has weights too large for 16 bits; use --precision float32.")
+    return values.half()

@@ -1,0 +1,94 @@
+"""Packs a decoder's layers. All that differs between architectures and formats is settled here."""
+
+from collections.abc import Sequence
+
+import attrs
+import more_itertools
+import numpy as np
+import torch
+
+from llms.backends.decoder import Decoder, Layer, Linear, Norm
+from llms.backends.native import heads
+from llms.backends.native.formats import FLOAT16, FLOAT32
+from llms.backends.native.memory import Arena, padded
+from llms.backends.native.packed import Matrix, Order, PackedLayer, PackedNorm
+from llms.backends.native.packing import Part, pack
+from llms.backends.native.precisions import Precision, Role
+
+
+class Packer:
+    def __init__(self, arena: Arena, decoder: Decoder, precision: Precision) -> None:
+        self._arena, self._decoder, self._shape, self._precision = arena, decoder, decoder.shape, precision
+
+    def weight_bytes(self) -> int:
+        """Known before any weights are read."""
+        total = self._head_part().packed_bytes
+        for layer in map(self._decoder.layer, range(self._shape.layers)):
+            parts = (
+                *self._projections(layer),
+                self._output(layer),
+                *more_itertools.flatten(self._mlps(layer).values()),
+            )
+            total += sum(part.packed_bytes for part in parts)
+        return total
+
+    def layer(self, index: int) -> PackedLayer:
+        shape, layer = self._shape, self._decoder.layer(index)
+        joined = more_itertools.split_when(self._projections(layer), lambda a, b: not a.can_join(b))
+        mlps = self._mlps(layer)
+        return PackedLayer(
+            attention_norm=self.norm(layer.attention_norm),
+            projections=[pack(self._arena, [[part] for part in parts]) for parts in joined],
+            head_norms=self.norm(heads.join_norms(shape, *layer.head_norms)) if layer.head_norms else None,
+            score_scale=shape.head_size**-0.5 if layer.score_scale is None else layer.score_scale,
+            output=pack(self._arena, [[self._output(layer)]]),
+            mlp_norm=self.norm(layer.mlp_norm) if layer.mlp_norm else None,
+            # The router is small, and a rounded one would choose other experts.
+            router=pack(self._arena, [[Part(layer.router, FLOAT32)]]) if layer.router else None,
+            expansions=self._expansions(mlps.get("gate"), mlps["up"]),
+            contraction=self._side_by_side(mlps["down"]),
+        )
+
+    def head(self) -> Matrix:
+        return pack(self._arena, [[self._head_part()]])
+
+    def norm(self, norm: Norm) -> PackedNorm:
+        width = len(norm.weight)
+        gain, bias = self._arena.zeros((2, padded(width)))
+        gain[:width] = norm.weight.float().numpy()
+        bias[:width] = (torch.zeros(width) if norm.bias is None else norm.bias).float().numpy()
+        return PackedNorm(gain, bias)
+
+    def _part(self, layer: Linear, role: Role = "plain", **orders: Order) -> Part:
+        return Part(layer, self._precision.format_for(layer.stored, role), **orders)
+
+    def _head_part(self) -> Part:
+        return self._part(self._decoder.head, "sensitive_head" if self._shape.sensitive_head else "head")
+
+    def _projections(self, layer: Layer) -> list[Part]:
+        shape, rotated = self._shape, heads.rotated_order(self._shape)
+        return [
+            self._part(layer.query, outputs=heads.padded_rows(shape.heads, rotated)),
+            self._part(layer.key, outputs=heads.padded_rows(shape.key_heads, rotated)),
+            self._part(layer.value, "value", outputs=heads.padded_rows(shape.key_heads, np.arange(shape.head_size))),
+        ]
+
+    def _output(self, layer: Layer) -> Part:
+        return self._part(layer.output, columns=heads.unpadded_columns(self._shape))
+
+    def _mlps(self, layer: Layer) -> dict[str, list[Part]]:
+        """Each kind of matrix, of every expert. One kernel runs them all, so they must agree on a format."""
+        found = {}
+        for kind in ("gate", "up", "down") if layer.mlps[0].gate else ("up", "down"):
+            parts = [self._part(getattr(mlp, kind)) for mlp in layer.mlps]
+            agree = more_itertools.all_equal(part.format for part in parts)
+            found[kind] = parts if agree else [attrs.evolve(part, format=FLOAT16) for part in parts]
+        return found
+
+    def _expansions(self, gates: Sequence[Part] | None, ups: Sequence[Part]) -> list[Matrix]:
+        if gates and all(map(Part.can_join, gates, ups)):
+            return [self._side_by_side(gates, ups)]
+        return [self._side_by_side(parts) for parts in (gates, ups) if parts]
+
+    def _side_by_side(self, *kinds: Sequence[Part]) -> Matrix:
+        return pack(self._arena, list(zip(*kinds, strict=True)), are_experts=True)

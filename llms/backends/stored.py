@@ -1,0 +1,30 @@
+"""What backends need to know of a stored model."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Protocol
+
+if TYPE_CHECKING:
+    import torch
+
+
+class StoredModel(Protocol):
+    path: Path
+
+    @property
+    def config(self) -> Mapping[str, Any]: ...
+
+    @property
+    def quantisation(self) -> str | None:
+        """Its name, if the model holds integers that the native backend can run."""
+
+    @property
+    def has_blocks(self) -> bool:
+        """It holds a GGUF file's blocks, which transformers cannot read."""
+
+    @property
+    def names(self) -> list[str]: ...
+
+    def tensor(self, name: str) -> torch.Tensor: ...

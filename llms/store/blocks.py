@@ -1,0 +1,160 @@
+"""GGUF's quantised matrices, whose rows are blocks of bytes.
+
+The store keeps each as a safetensors tensor of uint8, [output][byte]. The file's metadata gives its type by its name.
+"""
+
+from __future__ import annotations
+
+import json
+import mmap
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import attrs
+import numpy as np
+from numpy.typing import NDArray
+
+from llms.backends.quantised import Integers, Quantised
+
+if TYPE_CHECKING:
+    import torch
+
+Bytes = NDArray[np.uint8]
+
+_TRANSPOSED = " transposed"
+
+
+@attrs.frozen(eq=False)
+class BlockMatrix(Quantised):
+    encoding: str
+    data: Bytes
+    """[output][byte]"""
+    is_transposed: bool = False
+    """transformers holds this matrix as [input][output]."""
+    mapping: mmap.mmap | None = None
+    """The file that `data` is a view of."""
+
+    @property
+    def shape(self) -> tuple[int, int]:  # type: ignore[override]
+        weights, size = self._block_size
+        return len(self.data), self.data.shape[1] // size * weights
+
+    @property
+    def nbytes(self) -> int:
+        return self.data.nbytes
+
+    @property
+    def label(self) -> str:
+        """For the metadata."""
+        return self.encoding + _TRANSPOSED * self.is_transposed
+
+    @property
+    def _block_size(self) -> tuple[int, int]:
+        import gguf
+
+        return gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[self.encoding]]  # type: ignore[no-any-return]
+
+    def __getitem__(self, rows: NDArray[np.intp]) -> BlockMatrix:
+        copy = BlockMatrix(self.encoding, self.data[rows])
+        if self.mapping:
+            # Or the pages that were read would count as this process's memory, beside their packed copy.
+            self.mapping.madvise(mmap.MADV_DONTNEED)
+        return copy
+
+    def integers(self) -> Integers:
+        blocks = self.data.reshape(len(self), -1, self._block_size[1])
+        values, *factors = _READERS[self.encoding](blocks)
+        runs, sections = ([np.array(each).reshape(len(self), -1) for each in kind] for kind in factors)
+        return Integers(values.reshape(len(self), -1), tuple(runs), tuple(sections))
+
+    def dequantise(self) -> torch.Tensor:
+        import gguf
+        import torch
+
+        kind, values = gguf.GGMLQuantizationType[self.encoding], np.empty(self.shape, np.float32)
+        for first in range(0, len(self), 1024):
+            rows = np.arange(first, min(len(self), first + 1024))
+            values[rows] = gguf.dequantize(self[rows].data, kind)
+        return torch.from_numpy(values)
+
+
+class BlockFile:
+    """The quantised matrices of a stored file. It is mapped here, since safetensors cannot let go of pages."""
+
+    def __init__(self, path: Path) -> None:
+        with path.open("rb") as file:
+            self._mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        self._data_start = 8 + int.from_bytes(self._mapping[:8], "little")
+        self._header = json.loads(self._mapping[8 : self._data_start])
+        self._labels: dict[str, str] = self._header.get("__metadata__", {})
+        self.names = [name for name in self._labels if name in self._header]
+
+    def matrix(self, name: str) -> BlockMatrix:
+        entry, label = self._header[name], self._labels[name]
+        data: Bytes = np.ndarray(entry["shape"], np.uint8, self._mapping, self._data_start + entry["data_offsets"][0])
+        return BlockMatrix(label.removesuffix(_TRANSPOSED), data, label.endswith(_TRANSPOSED), self._mapping)
+
+
+# Each takes [output][block][byte], and gives the integers, the runs' factors and the sections' factors.
+Fields = tuple[NDArray[Any], list[NDArray[Any]], list[NDArray[Any]]]
+
+
+def _float16(blocks: Bytes, start: int) -> NDArray[np.float16]:
+    return blocks[..., start : start + 2].view(np.float16)
+
+
+def _bit_fields(packed: Bytes, bits: int, run: int) -> Bytes:
+    """Each `run` of bytes holds `8 / bits` runs of integers, of which the first is in their lowest bits."""
+    # Eight bytes at a time, which is as many times as fast.
+    words = np.ascontiguousarray(packed).view(np.uint64).reshape(*packed.shape[:2], -1, run // 8)
+    mask = (2**bits - 1) * 0x0101010101010101
+    fields = np.stack([words >> shift & mask for shift in range(0, 8, bits)], axis=3)
+    return fields.reshape(*packed.shape[:2], -1).view(np.uint8)
+
+
+def _plain(bits: int, factor_count: int) -> Callable[[Bytes], Fields]:
+    def read(blocks: Bytes) -> Fields:
+        values = _bit_fields(blocks[..., -16:], 4, 16)
+        if bits == 5:
+            values |= np.unpackbits(blocks[..., -20:-16], axis=2, bitorder="little") * np.uint8(16)
+        return values, [_float16(blocks, 2 * index) for index in range(factor_count)], []
+
+    return read
+
+
+def _nested(bits: int) -> Callable[[Bytes], Fields]:
+    def read(blocks: Bytes) -> Fields:
+        values = _bit_fields(blocks[..., -128:], 4, 32)
+        if bits == 5:
+            values |= _bit_fields(blocks[..., 16:48], 1, 32) * np.uint8(16)
+        # Eight scales and eight minimums of 6 bits. The later four of each have their top bits beside the first four.
+        scales, minimums, later = blocks[..., 4:8], blocks[..., 8:12], blocks[..., 12:16]
+        factors = [
+            np.concatenate([first & 63, low_bits | first >> 6 << 4], axis=2)
+            for first, low_bits in ((scales, later & 15), (minimums, later >> 4))
+        ]
+        return values, factors, [_float16(blocks, 0), _float16(blocks, 2)]
+
+    return read
+
+
+def _q6_k(blocks: Bytes) -> Fields:
+    values = _bit_fields(blocks[..., :128], 4, 64) | _bit_fields(blocks[..., 128:192], 2, 32) * np.uint8(16)
+    return values, [blocks[..., 192:208].view(np.int8)], [_float16(blocks, 208)]
+
+
+def _q8_0(blocks: Bytes) -> Fields:
+    return np.ascontiguousarray(blocks[..., 2:]).view(np.int8), [_float16(blocks, 0)], []
+
+
+_READERS = {
+    "Q4_0": _plain(4, factor_count=1),
+    "Q4_1": _plain(4, factor_count=2),
+    "Q5_0": _plain(5, factor_count=1),
+    "Q5_1": _plain(5, factor_count=2),
+    "Q4_K": _nested(4),
+    "Q5_K": _nested(5),
+    "Q6_K": _q6_k,
+    "Q8_0": _q8_0,
+}
