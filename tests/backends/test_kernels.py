@@ -1,9 +1,10 @@
 import os
-import platform
+import re
 import subprocess
 import sys
 import threading
 
+import llvmlite.binding
 import numpy as np
 import pytest
 import safetensors.torch
@@ -14,7 +15,7 @@ from hypothesis import strategies as st
 from llms import LLM
 from llms.backends.decoder import Linear
 from llms.backends.native import formats, precisions
-from llms.backends.native.kernels import linear
+from llms.backends.native.kernels import compiler, linear, processor
 from llms.backends.native.kernels.block_tiles import Scaling
 from llms.backends.native.kernels.functions import Activation
 from llms.backends.native.memory import Activations, Arena, padded
@@ -27,6 +28,7 @@ from tests.support import PROJECT, checkpoints, quantised
 from tests.support.checkpoints import IDS
 from tests.support.engines import all_logits
 
+AVX2 = "+avx,+avx2,+fma,+f16c"
 ACTIVATIONS = {
     Activation.NONE: lambda x: x,
     Activation.RELU: torch.relu,
@@ -173,11 +175,22 @@ def test_a_second_start_compiles_nothing(tiny):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize(("cpu", "features"), [("generic", ""), ("haswell", "+avx,+avx2,+fma,+f16c")])
+@pytest.mark.parametrize(
+    ("cpu", "features"),
+    [
+        ("generic", ""),
+        ("haswell", AVX2),
+        ("skylake-avx512", f"{AVX2},+avx512f,+avx512bw"),
+        ("haswell", f"{AVX2},+avx512f,+avx512vl,+avx512vnni"),
+    ],
+    ids=["generic", "AVX2", "AVX-512 without VNNI", "VNNI on 256 bits"],
+)
 def test_kernels_are_right_on_plainer_processors(cpu, features):
-    if cpu != "generic" and platform.machine() != "x86_64":
-        pytest.skip("needs x86-64")
+    if missing := set(features.split(",")) - {"", *llvmlite.binding.get_host_cpu_features().flatten().split(",")}:
+        pytest.skip(f"needs {missing}")
     tests = ["tests/backends/test_kernels.py", "tests/test_contract.py", "tests/engine/test_independence.py"]
+    if "avx512" in features:  # these differ from a tested processor only in the integer tiles
+        tests = ["tests/backends/test_kernels.py::test_each_gguf_type_runs_from_its_own_integers"]
     command = [
         sys.executable,
         "-m",
@@ -196,3 +209,16 @@ def test_kernels_are_right_on_plainer_processors(cpu, features):
         capture_output=True,
     )
     assert result.returncode == 0, result.stdout.decode()[-3000:]
+
+
+@pytest.mark.skipif(not processor.IS_ARM, reason="`make test-arm` runs it")
+@pytest.mark.parametrize("name", ["linear_int8", "linear_4_bits", "linear_5_bits", "linear_6_bits"])
+def test_on_arm_integer_tiles_widen_or_use_sdot_and_spill_nothing(name, monkeypatch):
+    # Code that comes from the cache has no assembly.
+    monkeypatch.setattr(compiler.DiskCache, "load_overload", lambda *_: None)
+    getattr(linear, name).__wrapped__()
+    multiply = "smlal" if name == "linear_int8" else "sdot" if processor.HAS_BYTE_DOT else "smull"
+    blocks = re.split(r"\n\.LBB\w+:", compiler._entry_points[-1]._library.get_asm_str())
+    loops = [block for block in blocks if f"\t{multiply}\tv" in block]
+    assert len(loops) >= processor.INTEGER_TILE_ROWS
+    assert not [line for loop in loops for line in re.findall(r"\t(?:st|ld)[rp]\tq.*\[sp|\tmla\tv.*", loop)]

@@ -17,7 +17,7 @@ from llms.backends.native.kernels.compiler import kernel
 from llms.backends.native.kernels.integers import int_zeros, join_nibbles, load_bits, quad_arithmetic
 from llms.backends.native.kernels.machine import Pointer, Record, forget_memory, pointer, switch, unrolled
 from llms.backends.native.kernels.prefetching import Lookahead, prefetch_step
-from llms.backends.native.kernels.processor import BLOCK_TILE_ROWS, LANES
+from llms.backends.native.kernels.processor import INTEGER_TILE_ROWS, LANES
 from llms.backends.native.kernels.tiles import GROUP, clear_row
 from llms.backends.native.kernels.vector import Vector, fma, int_registers, load, splat, store
 
@@ -117,4 +117,4 @@ def block_tile(bits: int) -> Any:
 
         return tile
 
-    return switch([of_height(height) for height in range(1, BLOCK_TILE_ROWS + 1)])
+    return switch([of_height(height) for height in range(1, INTEGER_TILE_ROWS + 1)])

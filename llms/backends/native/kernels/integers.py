@@ -3,13 +3,14 @@
 A lane holds a pair of int16 or a quad of bytes. Every way gives the same exact sums.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
 from numba import types
 
 from llms.backends.native.kernels.machine import I32, call_named, instruction
-from llms.backends.native.kernels.processor import HAS_BYTE_DOT, IS_X86, LANES, REGISTER_LANES
+from llms.backends.native.kernels.processor import HAS_BYTE_DOT, IS_ARM, IS_X86, LANES, REGISTER_LANES
 from llms.backends.native.kernels.vector import FLOATS, INTS, floats, ints, read_vector, shuffle, spread
 
 _I8, _I16 = ir.IntType(8), ir.IntType(16)
@@ -25,18 +26,28 @@ int_zeros = instruction(lambda: (ints(), lambda _: INTS(0)))
 to_floats = instruction(lambda _: (floats(ints), lambda builder, value: builder.sitofp(value, FLOATS)))
 
 
-def _in_registers(builder: Any, name: str, returns: Any, *operands: Any) -> Any:
-    """Calls one of the processor's instructions on each register's worth of the operands."""
+def _in_registers(builder: Any, operation: str | Callable[..., Any], returns: Any, *operands: Any) -> Any:
+    """Applies one of the processor's instructions, named as in LLVM, to each register's worth of the operands."""
     count, parts = LANES // REGISTER_LANES, []
     result = ir.VectorType(returns.element, returns.count // count)
     for part in range(count):
         sizes = (operand.type.count // count for operand in operands)
         lanes = (range(part * size, (part + 1) * size) for size in sizes)
         registers = (shuffle(builder, operand, own) for operand, own in zip(operands, lanes, strict=True))
-        parts.append(call_named(builder, name, result, *registers))
+        parts.append(
+            operation(builder, *registers)
+            if callable(operation)
+            else call_named(builder, operation, result, *registers)
+        )
     while len(parts) > 1:
         parts = [shuffle(builder, a, range(2 * a.type.count), b) for a, b in zip(parts[::2], parts[1::2], strict=True)]
     return parts[0]
+
+
+def _finish_here(builder: Any, register: Any) -> Any:
+    """Emits nothing. Without it LLVM starts on all of a tile's products at once, and runs out of registers."""
+    kind = ir.FunctionType(register.type, [register.type])
+    return builder.asm(kind, "", "=v,0" if IS_X86 else "=w,0", [register], side_effect=True)
 
 
 def _add_neighbours(builder: Any, values: Any) -> Any:
@@ -105,12 +116,21 @@ def _byte_pair_sums(builder: Any, weights: Any, quads: Any) -> Any:
     if IS_X86 and REGISTER_LANES in _X86_BYTE_PAIR_DOT:
         return _in_registers(builder, _X86_BYTE_PAIR_DOT[REGISTER_LANES], _PAIRS, weights, quads)
     wide = ir.VectorType(_I16, 4 * LANES)
-    return _add_neighbours(builder, builder.mul(builder.sext(weights, wide), builder.sext(quads, wide)))
+    products = builder.mul(builder.sext(weights, wide), builder.sext(quads, wide))
+    if IS_ARM:
+        # `addp` takes two registers that follow each other.
+        halves = ([lane for lane in range(4 * LANES) if lane // 8 % 2 == half] for half in (0, 1))
+        return _in_registers(
+            builder, "llvm.aarch64.neon.addp.v8i16", _PAIRS, *(shuffle(builder, products, each) for each in halves)
+        )
+    return _add_neighbours(builder, products)
 
 
 def _add_pairs(builder: Any, pairs: Any) -> Any:
     if IS_X86:
         return _in_registers(builder, _X86_PAIR_DOT[REGISTER_LANES], INTS, pairs, _PAIRS(1))
+    if IS_ARM:
+        return _in_registers(builder, "llvm.aarch64.neon.saddlp.v4i32.v8i16", INTS, pairs)
     return _add_neighbours(builder, builder.sext(pairs, ir.VectorType(I32, 2 * LANES)))
 
 
@@ -127,8 +147,10 @@ def quad_arithmetic(bits: int) -> tuple[Any, Any]:
             return _in_registers(builder, _BYTE_DOT, INTS, sums, weights, quads)
         pairs = _byte_pair_sums(builder, weights, quads)
         if sums_in_pairs:
-            return builder.add(builder.bitcast(sums, _PAIRS), pairs)
-        return builder.add(sums, _add_pairs(builder, pairs))
+            sums = builder.bitcast(builder.add(builder.bitcast(sums, _PAIRS), pairs), INTS)
+        else:
+            sums = builder.add(sums, _add_pairs(builder, pairs))
+        return _in_registers(builder, _finish_here, INTS, sums) if IS_ARM or IS_X86 else sums
 
     def total(builder: Any, sums: Any) -> Any:
         return builder.sitofp(_add_pairs(builder, builder.bitcast(sums, _PAIRS)) if sums_in_pairs else sums, FLOATS)

@@ -10,7 +10,7 @@ from llms.backends.native.kernels.compiler import kernel, stage_kernel
 from llms.backends.native.kernels.functions import activate
 from llms.backends.native.kernels.machine import Pointer, Record, item_size, pointer, record
 from llms.backends.native.kernels.prefetching import lookahead
-from llms.backends.native.kernels.processor import BLOCK_TILE_ROWS, LANES, TILE_ROWS
+from llms.backends.native.kernels.processor import INTEGER_TILE_ROWS, LANES, TILE_ROWS
 from llms.backends.native.kernels.tiles import BLOCKS_AHEAD, GROUP, block_stride, float_tile, int8_tile
 from llms.backends.native.kernels.vector import fma, load, store
 
@@ -119,9 +119,9 @@ def linear_int8(arguments: int, rows: int, unit: int, scratch: int) -> None:
     for block in range(start, stop):
         for part in range(layer.parts):
             panel = layer.weights + (block * layer.parts + part) * layer.panel_bytes
-            for row in range(0, count, TILE_ROWS):
+            for row in range(0, count, INTEGER_TILE_ROWS):
                 out = sums + (part * ROWS_PER_UNIT + row) * LANES
-                int8_tile(min(TILE_ROWS, count - row), (source + row * pairs, stride, panel, groups, out))
+                int8_tile(min(INTEGER_TILE_ROWS, count - row), (source + row * pairs, stride, panel, groups, out))
         _finish(layer, rows, first, count, block, sums)
 
 
@@ -132,14 +132,14 @@ def _block_linear(bits: int) -> Any:
     def run(layer: Record, rows: int, unit: int, scratch: int) -> None:
         first, count, start, stop = _share(layer, rows, unit)
         sums, stride = pointer(scratch, np.float32), block_stride(rows) // LANES * INPUT_BYTES
-        tiles, end = -(-count // BLOCK_TILE_ROWS), layer.weights + stop * layer.parts * layer.panel_bytes
+        tiles, end = -(-count // INTEGER_TILE_ROWS), layer.weights + stop * layer.parts * layer.panel_bytes
         for block in range(start, stop):
             for part in range(layer.parts):
                 panel = layer.weights + (block * layer.parts + part) * layer.panel_bytes
-                for index, row in enumerate(range(0, count, BLOCK_TILE_ROWS)):
+                for index, row in enumerate(range(0, count, INTEGER_TILE_ROWS)):
                     ahead = lookahead(panel, layer.panel_bytes, layer.depth // length, index, tiles, end)
                     x, out = layer.source + (first + row) * INPUT_BYTES, sums + (part * ROWS_PER_UNIT + row) * LANES
-                    tile(min(BLOCK_TILE_ROWS, count - row), (x, stride, panel, layer, ahead, out))
+                    tile(min(INTEGER_TILE_ROWS, count - row), (x, stride, panel, layer, ahead, out))
             _finish(layer, rows, first, count, block, sums)
 
     return run

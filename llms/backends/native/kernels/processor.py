@@ -27,7 +27,7 @@ LANES = max(16, 2 * REGISTER_LANES)
 # A tile's sums take three quarters of the registers, which leaves room for a row of weights.
 TILE_ROWS = _REGISTERS * 3 // 4 // (LANES // REGISTER_LANES)
 
-# A tile of blocks also holds what it unpacks, and a scale and an offset for each output.
-BLOCK_TILE_ROWS = TILE_ROWS if REGISTER_LANES == 16 else 4
+# An integer tile also holds what it unpacks, and each output's scale and offset. x86 can leave those in memory.
+INTEGER_TILE_ROWS = TILE_ROWS if IS_X86 else 4
 
 CACHE_LINE = 64
