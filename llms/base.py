@@ -143,7 +143,7 @@ class LLM:
     def _check_import(self, description: Description, sizes: Sizes) -> None:
         config = description.config
         if config["model_type"] not in self.config.model_types or (
-            config.get("quantization_config") and not description.quantisation
+            description.quantization_config and not description.quantisation
         ):
             from llms.backends.pytorch import loading
 

@@ -21,7 +21,7 @@ def choose_backend(model: StoredModel, read_decoder: Callable[[], Decoder], sett
         raise ModelError(f"The native backend runs only on a CPU, not on {settings.device}.")
     device = "cpu" if native_only else devices.choose_device(settings.device)
     try:
-        if config.get("quantization_config") and not model.quantisation:
+        if model.quantization_config and not model.quantisation:
             raise NotNativeError("this kind of quantised checkpoint")
         if settings.trust_remote_code and "auto_map" in config:
             raise NotNativeError("a model's own code")

@@ -17,6 +17,10 @@ class StoredModel(Protocol):
     def config(self) -> Mapping[str, Any]: ...
 
     @property
+    def quantization_config(self) -> dict[str, Any] | None:
+        """As transformers names it."""
+
+    @property
     def quantisation(self) -> str | None:
         """Its name, if the model holds integers that the native backend can run."""
 

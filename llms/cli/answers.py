@@ -74,7 +74,7 @@ def _variants(
 def _models(settings: Mapping[str, Any], both_precisions: bool) -> Iterator[LLM]:
     """One at a time, since two may not fit in memory."""
     with LLM.from_pretrained(**settings) as llm:
-        pair = ("int8", "float16") if llm.backend.device == "cpu" else ("float32", "float16")
+        pair = ("float16", "int8") if llm.backend.device == "cpu" else ("float32", "float16")
         other = next(precision for precision in pair if precision != llm.backend.precision)
         yield llm
     if both_precisions:

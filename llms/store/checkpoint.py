@@ -100,12 +100,16 @@ class Description:
         return dict(self.config.get("decoder") or self.config.get("text_config") or self.config)
 
     @functools.cached_property
+    def quantization_config(self) -> dict[str, Any] | None:
+        settings = self.config.get("quantization_config") or None
+        if not isinstance(settings, dict | None):
+            raise ModelError("The model is damaged: the quantization_config in its config.json is not an object.")
+        return settings
+
+    @property
     def gptq_settings(self) -> dict[str, Any] | None:
-        """If tabstop can read this checkpoint's GPTQ tensors. Early ones have the settings in a file of their own."""
-        settings = self.config.get("quantization_config") or {"quant_method": "gptq"} | self.json(
-            "quantize_config.json"
-        )
-        return settings if gptq.is_native(settings) else None
+        """If tabstop can read this checkpoint's GPTQ tensors."""
+        return self.quantization_config if gptq.is_native(self.quantization_config) else None
 
     @property
     def has_blocks(self) -> bool:
@@ -154,6 +158,16 @@ class Checkpoint(Description):
                 readers |= {name: functools.partial(blocks.matrix, name) for name in blocks.names}
         return readers
 
+    @functools.cached_property
+    def quantization_config(self) -> dict[str, Any] | None:
+        """Early GPTQ checkpoints have it in a file of its own. That file may also be left over beside floats."""
+        is_early = (self.path / "quantize_config.json").exists() and any(
+            name.endswith(".qweight") for name in self.names
+        )
+        if (settings := super().quantization_config) or not is_early:
+            return settings
+        return {"quant_method": "gptq"} | self.json("quantize_config.json")
+
     @property
     def names(self) -> list[str]:
         return list(self._readers)
@@ -181,6 +195,8 @@ class Checkpoint(Description):
 
     def linear(self, name: str, bias: bool = True, transposed: bool = False) -> Linear:
         weight = self.stored(f"{name}.weight")
+        if isinstance(weight, BlockMatrix) and weight.is_transposed != transposed:
+            weight = _as_transformers_holds(weight)
         if transposed and not isinstance(weight, Quantised):
             weight = weight.T
         return Linear(weight, self.tensor(f"{name}.bias") if bias else None)

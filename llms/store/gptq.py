@@ -20,12 +20,14 @@ if TYPE_CHECKING:
 _RUN = 32
 
 
-def is_native(settings: Mapping[str, Any]) -> bool:
+def is_native(settings: Any) -> bool:
     """Whether a checkpoint's `quantization_config` is one whose integers the native backend runs."""
     return (
-        settings.get("quant_method") == "gptq"
+        isinstance(settings, Mapping)
+        and settings.get("quant_method") == "gptq"
         and _layout(settings) in ("gptq", "gptq_v2")
         and (settings.get("bits") == 4 or (settings.get("bits") == 8 and settings.get("sym", True)))
+        and isinstance(settings.get("group_size", 128), int)
         and max(0, settings.get("group_size", 128)) % _RUN == 0
         and settings.get("pack_dtype", "int32") == "int32"
         and not any(settings.get(key) for key in ("dynamic", "rotation", "adapter", "is_marlin_format"))
@@ -84,6 +86,8 @@ def read_matrix(settings: Mapping[str, Any], name: str, find: Callable[[str], to
     damaged = ModelError(f"The model is damaged: the GPTQ tensors of {name} do not fit each other.")
     if words is None or zeros is None or scales is None or {words.ndim, zeros.ndim, scales.ndim} != {2}:
         raise damaged
+    if groups is None and settings.get("desc_act") and len(scales) > 1:
+        raise ModelError(f"The model is damaged: it uses act-order, but has no tensor {name}.g_idx.")
     inputs, size = len(words) * 32 // bits, settings.get("group_size", 128)
     group_of = np.arange(inputs) // (size if size > 0 else inputs) if groups is None else groups.long().numpy()
     packed_zeros = zeros.numpy()

@@ -32,6 +32,15 @@ def names_of(stored: bentoml.Model, description: Description) -> list[str]:
     return [Path(short_name(name)).name for name in names if isinstance(name, str)]
 
 
+def _has_same_weights(newer: bentoml.Model, older: bentoml.Model) -> bool:
+    """As far as the older's 16 bits tell. A fine-tune or another quantisation changes nearly every matrix."""
+    new, old = Checkpoint(Path(newer.path)), Checkpoint(Path(older.path))
+    if set(new.names) != set(old.names):
+        return False
+    pairs = ((new.tensor(name).half(), old.tensor(name).half()) for name in sorted(old.names)[-32:])
+    return all(a.shape == b.shape and a.allclose(b, rtol=1e-2, atol=1e-4) for a, b in pairs)
+
+
 class Origin:
     """A hub id, a folder, a GGUF file or a store tag. A stored hub model needs no network, unless `refresh`."""
 
@@ -78,9 +87,13 @@ class Origin:
         revision = labels["ref"] if labels["ref"] != "main" else None
         origin = Origin(labels["source"], revision, labels.get("tokenizer"), labels.get("base_model"), refresh=True)
         try:
-            newer = origin.store(family, check)
+            is_alike = origin.describe().config.get("model_type") == config["model_type"]
+            if not (is_alike and _has_same_weights(newer := origin.store(family, check), stored)):
+                raise ModelError("Its source now holds another model.")
+            if newer.tag == stored.tag:
+                raise ModelError("Import the base of this LoRA first, and then the LoRA with that --base-model.")
         except ModelError as error:
-            logger.warning("%s stays as it is, since its source cannot be read again: %s", stored.tag, error)
+            logger.warning("%s stays as it is. %s", stored.tag, error)
             return stored
         logger.warning("%s is now %s; `bentoml models delete %s` frees its space.", stored.tag, newer.tag, stored.tag)
         return newer

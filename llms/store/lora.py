@@ -57,7 +57,7 @@ class MergedAdapter(Converted):
         changes_base = str(config.get("init_lora_weights")).startswith(("pissa", "olora", "corda", "loftq"))
         if feature := next((key for key in _UNSUPPORTED if config.get(key)), changes_base and "init_lora_weights"):
             raise ModelError(f"tabstop cannot merge a LoRA with this {feature}; use peft's merge_and_unload first.")
-        if base.config.get("quantization_config") or base.gptq_settings:
+        if base.quantization_config:
             raise ModelError("A LoRA cannot be merged into quantised weights; name the original with --base-model.")
 
     @property

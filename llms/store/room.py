@@ -37,7 +37,7 @@ def require_disk(sizes: Sizes, store: Path) -> None:
 def warn_of_memory(sizes: Sizes, description: Description, settings: Settings) -> None:
     """Only a warning, since a model may be imported for another machine."""
     config = description.config
-    if description.quantisation or config.get("quantization_config"):
+    if description.quantisation or description.quantization_config:
         precision, ratio = description.quantisation or "its own precision", 1.0
     else:
         precision, stored_as = settings.precision or "float16", config.get("dtype") or config.get("torch_dtype")

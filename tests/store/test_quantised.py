@@ -6,6 +6,7 @@ import logging
 import shutil
 from pathlib import Path
 
+import attrs
 import gguf
 import pytest
 import safetensors.torch
@@ -13,7 +14,8 @@ import torch
 import transformers
 
 from configs.errors import ModelError
-from llms import LLM
+from llms import LLM, Qwen2
+from llms.backends.decoder import Linear
 from llms.backends.native import formats
 from llms.backends.native.kernels.processor import LANES
 from llms.store.checkpoint import Checkpoint
@@ -94,6 +96,8 @@ def test_each_architecture_keeps_its_blocks_through_reordering(tmp_path, name):
 
     stored = Checkpoint(Path(LLM.for_model(file, tokenizer=str(folder)).import_model().path))
     torch.testing.assert_close({key: stored.tensor(key) for key in tensors}, tensors, atol=1e-6, rtol=0)
+    for layer in (key.removesuffix(".weight") for key in tensors if key.endswith(("c_proj.weight", "o_proj.weight"))):
+        assert torch.equal(stored.linear(layer, bias=False).weight, stored.tensor(f"{layer}.weight"))
     expected = logits_of(folder)
     assert error(file, name, expected, tokenizer=str(folder))[0] < 0.04
     assert error(file, name, expected, tokenizer=str(folder), backend="torch", precision="float32")[0] < 1e-4
@@ -126,10 +130,15 @@ def test_importing_a_tag_of_format_1_upgrades_it_and_leaves_it_whole(mixed, tmp_
     new = LLM.for_model(str(old.tag)).import_model(refresh=True)
     assert new.info.labels["tabstop_format"] == "2"
     assert reply(str(new.tag)) == reply(file, tokenizer=str(plain))
+    data = bytearray(Path(file).read_bytes())
+    data[-4000:-2000] = bytes(2000)
+    Path(file).write_bytes(data)
+    assert LLM.for_model(str(old.tag)).import_model(refresh=True).tag == old.tag
+    assert "now holds another model" in caplog.text
     Path(file).unlink()
     with caplog.at_level(logging.WARNING, "tabstop"):
         assert LLM.for_model(str(old.tag)).import_model(refresh=True).tag == old.tag
-    assert "stays as it is" in caplog.text
+    assert "no such file" in caplog.text
     assert reply(str(old.tag)) == before
 
 
@@ -187,6 +196,45 @@ def test_gptq_settings_may_stand_in_their_own_file_and_damage_is_named(tmp_path)
     safetensors.torch.save_file(tensors, folder / "model.safetensors")
     with pytest.raises(ModelError, match=r"GPTQ tensors of model\.layers\.1\.mlp\.up_proj do not fit"):
         reply(folder)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"desc_act": True}, "act-order, but has no tensor"),
+        ({"group_size": None}, "quantised checkpoint"),
+        ({"bits": 3}, "quantised checkpoint"),
+    ],
+    ids=str,
+)
+def test_gptq_that_would_be_misread_is_refused(tmp_path, changes, message):
+    folder, _ = quantised.write_gptq(checkpoints.build("qwen2", tmp_path / "source", **quantised.GPTQ_SIZES), tmp_path)
+    tensors = safetensors.torch.load((folder / "model.safetensors").read_bytes())
+    safetensors.torch.save_file(
+        {key: each for key, each in tensors.items() if "g_idx" not in key}, folder / "model.safetensors"
+    )
+    checkpoints.edit_config(folder, quantization_config=None)
+    (folder / "quantize_config.json").write_text(json.dumps({"bits": 4, "group_size": 32} | changes))
+    with pytest.raises(ModelError, match=message):
+        reply(folder, backend="native")
+
+
+@pytest.mark.parametrize("text", ["", '{"bits": 4}'])
+def test_gptq_settings_that_are_left_over_beside_floats_mean_nothing(tiny, tmp_path, text):
+    folder = shutil.copytree(tiny("qwen2"), tmp_path / "model")
+    (folder / "quantize_config.json").write_text(text)
+    assert reply(folder) == reply(tiny("qwen2"))
+
+
+def test_what_a_family_dequantises_itself_takes_no_more_than_int8(mixed):
+    class Own(Qwen2):
+        def read_layer(self, checkpoint, shape, block):
+            up = Linear(checkpoint.tensor(f"{block}.mlp.up_proj.weight"))
+            return attrs.evolve(super().read_layer(checkpoint, shape, block), up=up)
+
+    file, plain = mixed
+    with Own(file, tokenizer=str(plain)) as own, Qwen2(file, tokenizer=str(plain)) as built_in:
+        assert 0 < own.backend.weight_bytes - built_in.backend.weight_bytes < 0.55 * 2 * 256 * 512
 
 
 # The quality gates

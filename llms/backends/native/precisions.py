@@ -32,7 +32,9 @@ class Precision:
     def format_for(self, matrix: Tensor | Quantised, role: Role = "plain") -> WeightFormat:
         named: WeightFormat = getattr(self, role)
         if not isinstance(matrix, Quantised):
-            return named
+            # Among a file's integers, a layer in float32 is one that a LoRA or a family's own code has dequantised.
+            was_quantised = self.keeps_integers and matrix.element_size() == 4 and role in ("plain", "value")
+            return INT8 if was_quantised else named
         own = EXACT.get(matrix.encoding)
         if role == "sensitive_head" and own != INT8:
             return named  # rounding its inputs to 8 bits would lose far more than rounding its weights to 16
@@ -59,5 +61,5 @@ def named(name: str) -> Precision:
 
 
 def as_stored(name: str) -> Precision:
-    """For a quantised checkpoint. What it holds as floats stays so, and a type with no tile of its own runs at int8."""
+    """For a quantised checkpoint. 16-bit matrices stay so, and a type with no tile of its own runs at int8."""
     return attrs.evolve(_NAMED["float16"], name=name, cache_type="float16", keeps_integers=True)

@@ -24,12 +24,14 @@ _QUANTISERS = {
 def load_model(stored: StoredModel, device: str, precision: str, trust_remote_code: bool) -> Any:
     """On a CPU the weights stay mapped from their files, in their own number type."""
     require_architecture(stored.config)
-    require_packages(stored.config, trust_remote_code)
+    require_packages({**stored.config, "quantization_config": stored.quantization_config}, trust_remote_code)
     # Or transformers may ask the hub to convert weights, and download compiled kernels from it and run them.
     os.environ.setdefault("DISABLE_SAFETENSORS_CONVERSION", "1")
     os.environ.setdefault("USE_HUB_KERNELS", "NO")
     try:
         settings = transformers.AutoConfig.from_pretrained(stored.path, trust_remote_code=trust_remote_code)
+        if stored.quantization_config:
+            settings.quantization_config = stored.quantization_config
         options = {"config": settings, "device_map": device_map(device), "output_loading_info": True}
         if stored.has_blocks:
             tensors = {name: _UnreadTensor(stored, name) for name in stored.names}
