@@ -44,7 +44,7 @@ def test_variables_are_read_by_their_type(monkeypatch, variable, text, value):
 
 
 @pytest.mark.parametrize(
-    ("variable", "text"), [("THREADS", "1.9"), ("THREADS", "two"), ("PRECISION", "int4"), ("CACHE_MB", "nan")]
+    ("variable", "text"), [("THREADS", "1.9"), ("THREADS", "two"), ("PRECISION", "int3"), ("CACHE_MB", "nan")]
 )
 def test_a_bad_variable_is_named(monkeypatch, variable, text):
     monkeypatch.setenv(f"TABSTOP_{variable}", text)
