@@ -7,8 +7,6 @@ import bentoml
 from _bentoml_sdk import Service
 from starlette.types import ASGIApp
 
-from llms.api.app import create_app, in_front_of
-from llms.api.connections import use_own_connections
 from llms.serving.host import Host
 from llms.serving.packaging import IMAGE_VARIABLES, BuildArguments
 from llms.serving.supervisor import exit_with_supervisor, prepare_to_serve
@@ -22,6 +20,10 @@ host = Host()
 
 class WithRoutes(Service[Any]):
     def to_asgi(self, is_main: bool = True) -> ASGIApp:
+        # Only a worker needs these, and it starts after the supervisor has imported this file.
+        from llms.api.app import create_app, in_front_of
+        from llms.api.connections import use_own_connections
+
         exit_with_supervisor()
         use_own_connections()
         return in_front_of(super().to_asgi(is_main), create_app(host))

@@ -14,7 +14,8 @@ from tests.support import PROJECT
 from tests.support.models import standin
 
 _AGAINST_PEER = ["cold", "decode", "busy", "team", "typing", "long"]
-_PARTS = ("q4", "q8", "experts", *_AGAINST_PEER, "repeat", "score", "flan", "contention", "limits", "loading")
+_WAITS = ("start", "typist", "rewrite", "ngrams")
+_PARTS = ("q4", "q8", "experts", *_WAITS, *_AGAINST_PEER, "repeat", "score", "flan", "contention", "limits", "loading")
 
 
 def _comparisons(parts: tuple[str, ...], precision: str, rounds: int) -> Iterator[Comparison]:
@@ -31,6 +32,10 @@ def _comparisons(parts: tuple[str, ...], precision: str, rounds: int) -> Iterato
 
 
 def _notes(parts: tuple[str, ...], precisions: tuple[str, ...], rounds: int) -> Iterator[str]:
+    from benchmarks import waits
+
+    for name in (name for name in _WAITS if name in parts):
+        yield from getattr(waits, name)(rounds)
     model = standin("qwen-coder")
     for precision in precisions:
         if "contention" in parts:
@@ -41,7 +46,6 @@ def _notes(parts: tuple[str, ...], precisions: tuple[str, ...], rounds: int) -> 
             yield from (f"\n{note}" for note in limits.report(model, precision, rounds))
     if "loading" in parts:
         yield from (f"\n{note}" for note in loading.report())
-        yield from ("", *loading.footprints(model))
 
 
 @click.command()

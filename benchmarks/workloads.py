@@ -106,9 +106,9 @@ def long(server: Server, number: int) -> Round:
     return complete(server, passage_of(500 + number, 4000), 32, seed=number)
 
 
-def repeat(server: Server, number: int) -> Round:
+def repeat(server: Server, number: int, **options: Any) -> Round:
     text = passage(600 + number, 900)
-    return complete(server, f"{text}\n\n\n# The same again\n{text[:150]}", 128, temperature=0)
+    return complete(server, f"{text}\n\n\n# The same again\n{text[:150]}", 128, temperature=0, **options)
 
 
 def passage_of(number: int, tokens: int) -> str:
@@ -136,9 +136,9 @@ def score(server: Server, number: int) -> Round:
     return Round(time.perf_counter() - began, len(choice["logprobs"]["token_logprobs"]), 0)
 
 
-def keystrokes(number: int, lines: int = 2) -> Iterator[dict[str, Any]]:
-    """/infill requests, one every three characters, as someone types lines in the middle of a 1,200-token file."""
-    file = passage_of(800 + number, 1200).splitlines(keepends=True)
+def keystrokes(number: int, lines: int = 2, tokens: int = 1200) -> Iterator[dict[str, Any]]:
+    """/infill requests, one every three characters, as someone types lines in the middle of a file."""
+    file = passage_of(800 + number, tokens).splitlines(keepends=True)
     # The first lines past the middle that are long enough to be worth typing, if there are any.
     later = range(len(file) // 2, len(file) * 3 // 4)
     at = next((at for at in later if all(len(line.strip()) >= 20 for line in file[at : at + lines])), later[0])

@@ -101,3 +101,7 @@ class Request:
     """Replaces that of the options, if the request turns out to be an editor's."""
     waits_for_repository: bool = True
     """Otherwise it makes do with the files that have been read so far."""
+    prediction: str | None = None
+    """What the reply will probably be."""
+    next_edit_temperature: float | None = None
+    """Replaces that of the options, if the prompt turns out to ask for a region to be rewritten."""

@@ -38,6 +38,12 @@ class Settings:
     editor_context: int | None = field(None, "The most tokens in an editor's prompt; 1536 on a CPU, 8192 on a GPU.", 32)
     repository: str | None = field(None, "A folder of code. Every editor's request gets passages of it.")
     speculation: bool = field(True, "Guess tokens from the prompt and check them together. It changes no reply.")
+    idle_prefill: bool = field(
+        True, "Between keystrokes, prefill what the next will need. Turn it off to save a battery."
+    )
+    packed_cache_gb: float = field(
+        32.0, "Disk for packed weights, with which a later start is quick; 0 keeps none.", 0, 2**20
+    )
     cuda_graphs: bool = field(True, "On an NVIDIA GPU, record small steps and replay them.")
     max_time: float | None = field(None, "Seconds after which any reply ends.", 0)
 

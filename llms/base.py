@@ -21,7 +21,6 @@ from configs.request import LogitsProcessor, Request, StoppingCriterion
 from configs.settings import DEFAULT_MODEL, FALLBACK_MODEL, Settings
 from llms.backends.base import Backend
 from llms.backends.decoder import Decoder, NotNativeError
-from llms.editor.repository import Repository
 from llms.engine.stream import Stream
 from llms.engine.task import Occupancy, join_events
 from llms.overrides import OwnGenerate, submit_from_python
@@ -39,6 +38,7 @@ from llms.text.tokenizer import Tokenizer
 if TYPE_CHECKING:
     import bentoml
 
+    from llms.editor.repository import Repository
     from llms.engine.loop import Engine
 
 logger = logging.getLogger("tabstop")
@@ -67,6 +67,12 @@ class _Parts:
     preparer: Preparer
     engine: Engine
     repository: Repository | None
+
+
+def _open_repository(folder: str) -> Repository:
+    from llms.editor.repository import Repository  # a start without one need not import its index
+
+    return Repository(folder)
 
 
 class LLM:
@@ -204,8 +210,9 @@ class LLM:
     def _load(self) -> _Parts:
         from llms.engine.loop import Engine
 
-        repository = Repository(self.settings.repository) if self.settings.repository else None
+        repository = _open_repository(self.settings.repository) if self.settings.repository else None
         stored = bento.check(self.import_model())
+        logger.info("Loading %s.", stored.tag)
         checkpoint = Checkpoint(Path(stored.path))
         self._require_readable(checkpoint)
         known = formats.known_formats([self.config, *(family.config for family in families.all_families())])
@@ -309,7 +316,8 @@ class LLM:
     def create_backend(self, checkpoint: Checkpoint) -> Backend:
         from llms.backends.choice import choose_backend
 
-        return choose_backend(checkpoint, lambda: self.read_decoder(checkpoint), self.settings)
+        family = type(self).__name__ if type(self) in families.built_in() else None
+        return choose_backend(checkpoint, lambda: self.read_decoder(checkpoint), self.settings, family)
 
     def apply_conventions(self, request: Request) -> Request:
         """Turns on the family's conventions, where the request leaves them open."""
@@ -353,6 +361,7 @@ class LLM:
         *,
         suffix: str | None = None,
         path: str | Path | None = None,
+        prediction: str | None = None,
         logits_processor: Iterable[LogitsProcessor] | None = None,
         stopping_criteria: Iterable[StoppingCriterion] | None = None,
         **options: Any,
@@ -363,6 +372,8 @@ class LLM:
             options=self.load().config.model_construct_env(**options),
             suffix=strict.read("suffix", suffix, str | None),
             path=strict.read("path", str(path) if isinstance(path, Path) else path, str | None) or "",
+            prediction=strict.read("prediction", prediction, str | None),
+            next_edit_temperature=GenerationOptions.resolve({"temperature": 0}, options).temperature,
             logits_processors=tuple(logits_processor or ()),
             stopping_criteria=tuple(stopping_criteria or ()),
         )

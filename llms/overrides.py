@@ -66,7 +66,9 @@ class OwnGenerate:
         # With another suffix, the subclass is asking something else than the client did.
         if isinstance(request.prompt, str) and request.suffix == outer.suffix:
             kept = {name: getattr(outer, name) for name in ("editor", "is_chat", "messages")}
-            request = attrs.evolve(request, path=request.path or outer.path, **kept)
+            request = attrs.evolve(
+                request, path=request.path or outer.path, prediction=request.prediction or outer.prediction, **kept
+            )
         self._inner.append(stream := submit(request))
         if self._cancelled:  # a subclass that tries again until it is content must not go on for ever
             raise GenerationError("The request was cancelled.")

@@ -12,7 +12,11 @@ from configs.errors import ModelError
 from configs.settings import Settings
 
 if TYPE_CHECKING:
+    import numpy as np
     import torch
+    from numpy.typing import NDArray
+
+    Rows = NDArray[np.float32] | torch.Tensor
 
 _DEFAULT_CACHE_BYTES = 2048 << 20
 
@@ -35,10 +39,25 @@ class Span:
 
 @attrs.frozen
 class Output:
-    """One float32 row for each wanted token, in the order of the spans. The next step may overwrite them."""
+    """One float32 row for each wanted token, in the order of the spans. The next step may overwrite them.
 
-    logits: torch.Tensor
-    hidden: torch.Tensor | None = None
+    A backend gives NumPy arrays, or tensors on any device. `logits` and `hidden` are always tensors.
+    """
+
+    logit_rows: Rows = attrs.field(alias="logits")
+    hidden_rows: Rows | None = attrs.field(default=None, alias="hidden")
+
+    @property
+    def logits(self) -> torch.Tensor:
+        import torch
+
+        return torch.as_tensor(self.logit_rows)
+
+    @property
+    def hidden(self) -> torch.Tensor | None:
+        import torch
+
+        return None if self.hidden_rows is None else torch.as_tensor(self.hidden_rows)
 
 
 class Backend(abc.ABC):

@@ -9,13 +9,18 @@ from llms.backends.base import Backend
 from llms.backends.decoder import Decoder, NotNativeError, OwnCodeError
 from llms.backends.native import precisions
 from llms.backends.native.backend import NativeBackend
+from llms.backends.native.packed import PackedDecoder
+from llms.backends.native.packed_cache import PackedCache
 from llms.backends.pytorch import devices
 from llms.backends.stored import StoredModel
 
 logger = logging.getLogger("tabstop")
 
 
-def choose_backend(model: StoredModel, read_decoder: Callable[[], Decoder], settings: Settings) -> Backend:
+def choose_backend(
+    model: StoredModel, read_decoder: Callable[[], Decoder], settings: Settings, family: str | None = None
+) -> Backend:
+    """`family` names one whose decoder depends on the stored model alone, so that its packed weights can be kept."""
     native_only, config = settings.backend == "native", model.config
     if native_only and settings.device not in ("auto", "cpu"):
         raise ModelError(f"The native backend runs only on a CPU, not on {settings.device}.")
@@ -25,9 +30,9 @@ def choose_backend(model: StoredModel, read_decoder: Callable[[], Decoder], sett
             raise NotNativeError("this kind of quantised checkpoint")
         if settings.trust_remote_code and "auto_map" in config:
             raise NotNativeError("a model's own code")
-        decoder = read_decoder()
         if device == "cpu" and settings.backend != "torch":
-            return NativeBackend(decoder, _native_precision(model, settings), settings)
+            return _create_native_backend(model, read_decoder, settings, family)
+        read_decoder()  # it refuses a checkpoint that torch would misread too
     except (NotNativeError, OwnCodeError) as reason:
         if native_only or (isinstance(reason, OwnCodeError) and not settings.trust_remote_code):
             raise
@@ -36,6 +41,22 @@ def choose_backend(model: StoredModel, read_decoder: Callable[[], Decoder], sett
     from llms.backends.pytorch.factory import create_torch_backend  # transformers takes seconds to import
 
     return create_torch_backend(model, device, settings)
+
+
+def _create_native_backend(
+    model: StoredModel, read_decoder: Callable[[], Decoder], settings: Settings, family: str | None
+) -> Backend:
+    precision = _native_precision(model, settings)
+
+    def pack() -> PackedDecoder:
+        from llms.backends.native.packer import pack_decoder  # it imports torch, which takes seconds
+
+        return pack_decoder(read_decoder(), precision)
+
+    if not (family and settings.packed_cache_gb):
+        return NativeBackend(pack(), precision, settings)
+    decoder = PackedCache(int(settings.packed_cache_gb * 2**30)).get(model.path, family, precision.name, pack)
+    return NativeBackend(decoder, precision, settings)
 
 
 def _native_precision(model: StoredModel, settings: Settings) -> precisions.Precision:

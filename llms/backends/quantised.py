@@ -48,8 +48,12 @@ class Quantised(abc.ABC):
         """Only for an encoding that the native backend has a format for."""
 
     @abc.abstractmethod
+    def floats(self) -> NDArray[np.float32]: ...
+
     def dequantise(self) -> Tensor:
-        """In float32."""
+        import torch
+
+        return torch.from_numpy(self.floats())
 
 
 def as_tensor(matrix: Tensor | Quantised) -> Tensor:

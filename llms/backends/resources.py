@@ -1,4 +1,4 @@
-"""The cores and the memory that this process may really use, in a container or a systemd unit too."""
+"""The cores, the memory and the cache that this process may really use, in a container or a systemd unit too."""
 
 import contextlib
 import math
@@ -32,6 +32,10 @@ def available_memory() -> int:
                 usage = dict(line.split() for line in _read(group / "memory.stat").splitlines())
                 available = min(available, int(limit) - int(usage.get(used_key, 0)))
     return available
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "tabstop")
 
 
 def require_memory(needed: int, precision: str) -> None:

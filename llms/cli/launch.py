@@ -20,6 +20,7 @@ PROJECT = Path(llms.__file__).parent.parent
 
 # Until BentoML has its own handler, Ctrl+C should just end it, and not print a traceback from one of its imports.
 _RUN_BENTOML = (
+    "import gc; gc.set_threshold(100_000); "  # imports make many objects and little garbage
     "import signal; signal.signal(signal.SIGINT, signal.SIG_DFL); "
     "signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGINT}); "
     "from bentoml_cli.cli import cli; cli(prog_name='bentoml')"

@@ -2,6 +2,10 @@
 
 A cut that moved with each keystroke would void the cache each time. So of all the places that would do, the one
 whose text has the lowest hash is chosen. It stays until it leaves the range, or a lower one enters.
+
+Cuts and the anchor lag: they depend only on *settled* text, which ends some way above the cursor. So where they will
+move next is known while the user is still typing, and that prompt can be prefilled. `ahead` is such a look into the
+future, as the characters that will have been typed by then.
 """
 
 import bisect
@@ -15,11 +19,15 @@ from configs.request import Editor, File, Passage, Request
 from llms.text.tokenizer import Tokenizer
 
 ANCHOR_LINES = 8
+# In characters before the cursor's line. A new anchor voids the suffix, and a new cut everything, so cuts lag more.
+ANCHOR_LAG, CUT_LAG = 80, 288
+# The tokens that are set aside for what has not settled.
+_UNSETTLED_TOKENS = 192
 
 # Text beyond this many characters a token of budget is never tokenised, so a huge file costs no more than a long one.
 _CHARACTERS_PER_TOKEN = 8
 _HASHED_CHARACTERS = 48
-# The cursor's line is charged in steps of this many tokens, so that typing seldom changes what is left for the rest.
+# What has not settled is charged in steps of this many tokens, so that typing seldom changes what is left for the rest.
 _LINE_STEP = 64
 _MARKER_TOKENS = 4
 # Code has at least about this many, so that much of it is sure to fit.
@@ -31,7 +39,7 @@ _MOST_MISFITS = 3
 class Fitter:
     tokenizer: Tokenizer
 
-    def fit(self, request: Request, editor: Editor, budget: int, with_suffix: bool) -> Request:
+    def fit(self, request: Request, editor: Editor, budget: int, with_suffix: bool, ahead: int = 0) -> Request:
         # The files come first in a prompt, so their share may not depend on the text at the cursor.
         names = attrs.evolve(editor, path=editor.path[-budget // 16 :], repository=editor.repository[-budget // 16 :])
         files, spent = self._newest_files(editor.files, budget // 4)
@@ -41,7 +49,7 @@ class Fitter:
         prefix, suffix = str(request.prompt), (request.suffix or "") if with_suffix else ""
         short_suffix, suffix_cost = self._start_of(suffix, budget // 4)
         prefix, prefix_cost = self._end_of_prefix(
-            prefix, budget - (suffix_cost if short_suffix == suffix else budget // 4)
+            prefix, budget - (suffix_cost if short_suffix == suffix else budget // 4), ahead
         )
         if short_suffix != suffix and prefix == request.prompt and budget - prefix_cost > budget // 4:
             short_suffix, _ = self._start_of(suffix, budget - prefix_cost)
@@ -84,14 +92,16 @@ class Fitter:
                 break
         return tuple(reversed(kept)), spent
 
-    def _end_of_prefix(self, prefix: str, budget: int) -> tuple[str, int]:
-        line_start = prefix.rfind("\n") + 1
-        line = prefix[line_start:]
-        line_cost = (self._count(line[-budget * _CHARACTERS_PER_TOKEN :]) // _LINE_STEP + 1) * _LINE_STEP
-        if line_cost > budget // 2 or len(line) > budget * _CHARACTERS_PER_TOKEN:
-            return self._end_of(prefix, budget)
-        finished, cost = self._end_of(prefix[:line_start], budget - line_cost)
-        return finished + line, cost + line_cost
+    def _end_of_prefix(self, prefix: str, budget: int, ahead: int) -> tuple[str, int]:
+        # A small budget has room to set aside only the cursor's line.
+        for lag, least, most in ((CUT_LAG - ahead, _UNSETTLED_TOKENS, budget // 3), (0, 0, budget // 2)):
+            end = _settled_end(prefix, lag)
+            if len(recent := prefix[end:]) > budget * _CHARACTERS_PER_TOKEN:
+                continue
+            if (set_aside := max(least, (self._count(recent) // _LINE_STEP + 1) * _LINE_STEP)) <= most:
+                settled, cost = self._end_of(prefix[:end], budget - set_aside)
+                return settled + recent, cost + set_aside
+        return self._end_of(prefix, budget)
 
     def _end_of(self, text: str, budget: int) -> tuple[str, int]:
         """The end of `text` that fits, and its tokens."""
@@ -132,9 +142,21 @@ def _steady_cut(text: str, token_starts: list[int], towards: int) -> int:
     return _lowest((place, text[place : place + _HASHED_CHARACTERS]) for place in places)
 
 
-def anchor(prefix: str) -> int:
-    """The start of the cursor's line or of one of the few before it, chosen by the text that precedes each."""
-    starts = [prefix.rfind("\n") + 1]
+def _settled_end(prefix: str, lag: int) -> int:
+    """The last start of a line that lies at least `lag` characters before the cursor's."""
+    return prefix.rfind("\n", 0, max(0, prefix.rfind("\n") + 1 - max(0, lag))) + 1
+
+
+def turning_points(prefix: str) -> list[int]:
+    """Each `ahead` at which one more line settles, so that the anchor or a cut may move."""
+    cursor_line = prefix.rfind("\n") + 1
+    distances = [cursor_line - at - 1 for at in range(max(0, cursor_line - CUT_LAG), cursor_line) if prefix[at] == "\n"]
+    return sorted({lag - distance for lag in (ANCHOR_LAG, CUT_LAG) for distance in distances if distance < lag})
+
+
+def anchor(prefix: str, ahead: int = 0) -> int:
+    """The start of one of the last few settled lines, chosen by the text that precedes each."""
+    starts = [_settled_end(prefix, ANCHOR_LAG - ahead)]
     while len(starts) <= ANCHOR_LINES and starts[-1] > 0:
         starts.append(prefix.rfind("\n", 0, starts[-1] - 1) + 1)
     # Two lines at most, so that a client's own sliding window cannot change a hash.

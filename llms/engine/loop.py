@@ -7,12 +7,12 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 
-import torch
-
 from configs.errors import GenerationError, TabstopError, UnavailableError
 from configs.generation import GenerationOptions
 from configs.request import Priority
 from llms.backends.base import Backend, Span
+from llms.engine import rows
+from llms.engine.foresight import Foresight
 from llms.engine.jobs.base import Job
 from llms.engine.jobs.beam import BeamJob
 from llms.engine.jobs.choices import SamplingJob
@@ -21,6 +21,7 @@ from llms.engine.scheduler import Scheduler
 from llms.engine.sequence import Work
 from llms.engine.stream import Stream
 from llms.engine.task import Deliver, Occupancy, Task
+from llms.engine.torch_thread import TorchThread
 from llms.text.tokenizer import Tokenizer
 
 logger = logging.getLogger("tabstop")
@@ -42,13 +43,13 @@ class Engine:
         self._changed = threading.Condition()
         self._closed = False
         self._busy_at = 0.0
+        self._foresight = Foresight(self.scheduler.cache)
+        self._foreseen: Job | None = None
 
-        callers_threads, started = torch.get_num_threads(), threading.Event()
+        started = threading.Event()
         self._thread = threading.Thread(target=self._main, args=(started,), name="tabstop-engine", daemon=True)
         self._thread.start()
         started.wait()
-        # The engine's thread keeps the count that it set. This restores the default for every other thread.
-        torch.set_num_threads(callers_threads)
         atexit.register(self.close)
 
     def submit(self, task: Task, deliver: Deliver) -> Job:
@@ -87,12 +88,12 @@ class Engine:
         self._thread.join()
 
     def _main(self, started: threading.Event) -> None:
-        torch.get_num_threads()  # torch applies the process's default at a thread's first call
-        torch.set_num_threads(self.backend.torch_threads)
-        started.set()
         try:
-            with torch.inference_mode():
+            with TorchThread(self.backend.torch_threads) as torch_thread:
+                torch_thread.set_up_if_imported()
+                started.set()
                 while self._take_arrivals():
+                    torch_thread.set_up_if_imported()
                     if not self._rest_before_idle_work():
                         self._step()
         except BaseException as error:
@@ -114,14 +115,30 @@ class Engine:
     def _take_arrivals(self) -> bool:
         """Sleeps while there is nothing to do. False once the engine is closed."""
         with self._changed:
-            rest = self._rest_before_idle_work() if self._jobs else None
+            rest = self._rest_before_idle_work() if self._jobs or self._foresight else None
             self._changed.wait_for(lambda: self._arrivals or self._closed, rest)
             arrivals, self._arrivals = self._arrivals, []
         for job in arrivals:
             self._busy_at = time.monotonic()
-            self._jobs[job.number] = job
-            self._guard(job, job.start)
+            if job.task.foresee and self._foreseen and self._foreseen.task.salt == job.task.salt:
+                self._foreseen.cancel()  # what it has computed stays cached
+            self._foresight.expect_after(job.task)
+            self._start(job)
         return not self._closed
+
+    def _start(self, job: Job) -> None:
+        self._jobs[job.number] = job
+        self._guard(job, job.start)
+
+    def _start_foreseen(self) -> None:
+        try:
+            task = self._foresight.take()
+        except Exception:  # a family's own layout is other people's code
+            logger.exception("A prompt could not be foreseen.")
+            return
+        if task:
+            self._foreseen = SamplingJob(next(self._numbers), task, self.scheduler, self._tokenizer, lambda _: None)
+            self._start(self._foreseen)
 
     def _rest_before_idle_work(self) -> float:
         """Seconds. A request often follows hard on the last, and would have to wait for the step under way."""
@@ -132,6 +149,8 @@ class Engine:
         return any(job.task.priority is not Priority.IDLE for job in self._jobs.values())
 
     def _step(self) -> None:
+        if self._foresight and not self._jobs:
+            self._start_foreseen()
         is_busy = self._is_awaited
         for job in self._jobs.values():
             if job.cancelled:
@@ -159,14 +178,16 @@ class Engine:
             for work in batch:
                 self._run([work])
             return
-        logits, first = output.logits[:, : self._tokenizer.size], 0
+        best = max(self._job_of(work).best_needed for work in batch)
+        logits, first = rows.split(output.logit_rows[:, : self._tokenizer.size], best), 0
         for work, span in zip(batch, spans, strict=True):
             own, job = slice(first, first + span.wanted), self._job_of(work)
             first = own.stop
+            hidden = (
+                None if output.hidden_rows is None or not span.wants_hidden else rows.on_host(output.hidden_rows[own])
+            )
             if not job.done:
-                self._guard(
-                    job, job.accept, work, logits[own], output.hidden[own] if output.hidden is not None else None
-                )
+                self._guard(job, job.accept, work, logits[own], hidden)
 
     def _span(self, work: Work) -> Span:
         sequence, job = work.sequence, self._job_of(work)

@@ -5,12 +5,12 @@ import math
 
 import attrs
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
 from configs.errors import GenerationError
 from configs.generation import GenerationOptions
 from llms.engine import cutoffs, rows
+from llms.engine.rows import Row
 
 _DEFAULTS = attrs.fields_dict(GenerationOptions)
 _BLOCK = 512
@@ -35,10 +35,10 @@ class Sampler:
             and not (cut is cutoffs.top_k and value <= rows.FEW)  # `distribution` starts with those
         ]
 
-    def choose(self, scores: torch.Tensor, quantile: float) -> int:
+    def choose(self, scores: Row, quantile: float) -> int:
         """`quantile` is uniform in [0, 1)."""
         if self._options.greedy:
-            ids, best = rows.best(scores, 1)
+            ids, best = scores.best(1)
             require_a_token(best[0])
             return int(ids[0])
         kept, p = self.distribution(scores)
@@ -47,12 +47,10 @@ class Sampler:
             self._most_bits -= self._options.mirostat_eta * (-math.log2(p[index]) - self._options.mirostat_tau)
         return index if kept is None else int(kept[index])
 
-    def distribution(self, scores: torch.Tensor) -> tuple[NDArray[np.intp] | None, cutoffs.Probabilities]:
+    def distribution(self, scores: Row) -> tuple[NDArray[np.intp] | None, cutoffs.Probabilities]:
         """The ids that are kept (None for all), and their probabilities."""
         options = self._options
-        ids, values = (
-            rows.best(scores, options.top_k) if 0 < options.top_k <= rows.FEW else (None, scores.cpu().numpy())
-        )
+        ids, values = scores.best(options.top_k) if 0 < options.top_k <= rows.FEW else (None, scores.values)
         require_a_token(highest := values.max())
         with np.errstate(over="ignore"):
             p = np.exp((values - highest) * np.float32(1 / options.temperature))

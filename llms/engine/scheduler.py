@@ -81,7 +81,7 @@ class Scheduler:
         in_front = [each for each in keystrokes if each.remaining <= self._short_step] or keystrokes
         others = [each for each in awaited if each not in in_front]
         if not awaited:
-            batch = self._deal(ready, self._short_step)
+            batch = self._deal(ready, self._idle_step)
         elif in_front and (not others or self._keystroke_debt < KEYSTROKE_BURST * self._backend.step_tokens):
             batch = self._keystrokes_turn(in_front, others)
         else:
@@ -96,6 +96,11 @@ class Scheduler:
     def _short_step(self) -> int:
         """A request that arrives must wait for the step that is under way. This one is soon over."""
         return max(1, self._backend.step_tokens // 4)
+
+    @property
+    def _idle_step(self) -> int:
+        """Shorter still, since a keystroke may be kept waiting by work that nobody asked for."""
+        return max(1, self._short_step // 2)
 
     @property
     def _smallest_step(self) -> int:
@@ -166,14 +171,16 @@ class Scheduler:
         return other.salt == sequence.salt and other.tokens[:stop] == sequence.tokens[:stop]
 
     def _add_drafts(self, batch: Batch) -> None:
-        """Drafts get only rows that are nearly free, and only pages that no sequence holds."""
+        """Drafts get only pages that no sequence holds, and beside other sequences only rows that are nearly free."""
         drafting = [work for each, work in batch.items() if each.draft and work.stop == len(each.tokens)]
         if not drafting or not self.cache:
             return
-        cheap_rows = min(self._backend.cheap_tokens, self._backend.step_tokens)
-        unused = cheap_rows - _rows(batch)
+        rows = self._backend.cheap_tokens
+        if rows and len(batch) == 1:
+            rows = max(rows, self._short_step)
+        unused = min(rows, self._backend.step_tokens) - _rows(batch)
         # One sequence gains from its draft while all wait for it, so the fuller the batch, the shorter the drafts.
-        worthwhile = self._backend.cheap_tokens // len(batch) - 1
+        worthwhile = rows // len(batch) - 1
         spare = max(0, min(unused, worthwhile))
         for place, work in enumerate(drafting):
             share = spare // (len(drafting) - place)

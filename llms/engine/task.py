@@ -1,7 +1,7 @@
 """What goes into the engine, and what comes out."""
 
 import sys
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Literal
 
 import attrs
@@ -46,6 +46,12 @@ class Task:
     priority: Priority = Priority.NORMAL
     owner: Owner = Owner()
     speculation: bool = False
+    prediction: Sequence[int] = ()
+    """What the reply will probably be. It changes only the speed."""
+    reports_prediction: bool = False
+    """The client gave it, and is told how much of it was right."""
+    foresee: Callable[[], Iterator["Task | None"]] | None = None
+    """Gives the prompts that later keystrokes will probably need, the soonest first. None is a pause in the search."""
     max_time: float | None = None
     filters: Callable[[], Sequence[TextFilter]] = tuple
     logits_processors: Sequence[LogitsProcessor] = ()
@@ -80,6 +86,9 @@ class Usage:
     wait: float = 0.0
     """Seconds until the first token."""
     duration: float = 0.0
+    accepted_prediction_tokens: int = 0
+    """The tokens of the prediction that the reply has too, in the same order."""
+    rejected_prediction_tokens: int = 0
 
     @property
     def tokens_per_second(self) -> float:

@@ -1,5 +1,9 @@
 """From a request to its prompt, by way of the editor's steps where they apply."""
 
+import functools
+import itertools
+from collections.abc import Iterator
+
 import attrs
 
 from configs.errors import InvalidValueError
@@ -95,12 +99,32 @@ class PromptBuilder:
             assert self._prefiller
             return Stream(self._prefiller, _idle_prefill(request, showing(passages)))
 
-        return showing(self._passages.choose(request, editor, budget, with_suffix, warm_up))
+        shown = attrs.evolve(editor, passages=self._passages.choose(request, editor, budget, with_suffix, warm_up))
+        foresee = functools.partial(self._foreseen, request, shown, budget, with_suffix)
+        return attrs.evolve(showing(shown.passages), foresee=foresee if self._prefiller else None)
 
-    def _anchored(self, fitted: Request) -> Prompt:
+    def _foreseen(self, request: Request, editor: Editor, budget: int, with_suffix: bool) -> Iterator[Task | None]:
+        """The prompts whose cuts or anchor have moved on from the present ones."""
+        last = None
+        for ahead in (0, *fitting.turning_points(str(request.prompt))):
+            fitted = self._fitter.fit(request, editor, budget, with_suffix, ahead)
+            # Further ahead, the anchor depends on lines that are still to be typed.
+            knows_anchor = ahead <= fitting.ANCHOR_LAG
+            places = (len(str(fitted.prompt)), len(fitted.suffix or ""), fitting.anchor(str(fitted.prompt), ahead))
+            has_moved, last = last is not None and (places != last if knows_anchor else places[0] != last[0]), places
+            if not has_moved:
+                yield None
+                continue
+            prompt = self._anchored(fitted, ahead)
+            if not knows_anchor and with_suffix and (markers := self.layout.markers) and not markers.suffix_first:
+                hole = self.layout.marker(markers.suffix)
+                prompt = attrs.evolve(prompt, ids=list(itertools.takewhile(hole.__ne__, prompt.ids)))
+            yield _idle_prefill(request, prompt) if 0 < len(prompt.ids) < self.context_length else None
+
+    def _anchored(self, fitted: Request, ahead: int = 0) -> Prompt:
         # A suffix that comes first stays cached by itself.
         if fitted.options.anchor and fitted.suffix and not (self.layout.markers and self.layout.markers.suffix_first):
-            fitted = attrs.evolve(fitted, anchor=fitting.anchor(str(fitted.prompt)))
+            fitted = attrs.evolve(fitted, anchor=fitting.anchor(str(fitted.prompt), ahead))
         prompt = self._arranged(fitted, heals_by_default=True)
         return attrs.evolve(prompt, truncated=fitted.editor is not None and fitted.editor.truncated)
 

@@ -13,6 +13,7 @@ import jinja2.sandbox
 
 from configs.errors import InvalidValueError
 from configs.request import Request
+from llms.prompts import next_edit
 from llms.text.tokenizer import Tokenizer
 
 PLAIN_TEMPLATE = (
@@ -46,16 +47,24 @@ def rendered(request: Request, tokenizer: Tokenizer) -> Request:
 
 def with_typed_markers_escaped(request: Request, tokenizer: Tokenizer) -> Request:
     """Hooks see the plain prompt and may change it. A marker that was typed in a message must still stay text."""
-    if not any(tokenizer.escape(each["content"]) != each["content"] for each in request.messages):
+    if not any(_escaped(tokenizer, each["content"]) != each["content"] for each in request.messages):
         return request
     return attrs.evolve(
         request, prompt=tokenizer.escape_like(str(request.prompt), _render(tokenizer, request.messages))
     )
 
 
+def _escaped(tokenizer: Tokenizer, content: str) -> str:
+    escaped = tokenizer.escape(content)
+    # A next-edit model may have tokens of its own for these, and none of them ends a turn.
+    for marker in next_edit.CHAT_MARKERS if escaped != content and next_edit.in_message(content) is not None else ():
+        escaped = escaped.replace(tokenizer.escape(marker), marker)
+    return escaped
+
+
 def _render(tokenizer: Tokenizer, messages: Sequence[Mapping[str, str]]) -> str:
     """A marker typed in a message comes out escaped, so that it cannot end the turn."""
-    escaped = [{**message, "content": tokenizer.escape(message["content"])} for message in messages]
+    escaped = [{**message, "content": _escaped(tokenizer, message["content"])} for message in messages]
     named = {role: tokenizer.named_token(role) or "" for role in ("bos_token", "eos_token", "pad_token", "unk_token")}
     try:
         template = _compile(own_template(tokenizer) or PLAIN_TEMPLATE)

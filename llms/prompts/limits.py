@@ -34,6 +34,11 @@ def _most_characters(context_length: int) -> int:
     return max(_CHARACTERS_PER_TOKEN * context_length, _ALWAYS_ALLOWED_CHARACTERS)
 
 
+def refuse_huge_prediction(text: str, context_length: int) -> None:
+    if len(text) > (limit := _most_characters(context_length)):
+        raise InvalidValueError(f"prediction may have at most {limit} characters.", "prediction")
+
+
 def refuse_huge_text(text: str, tokenizer: Tokenizer, context_length: int) -> None:
     """Spares the tokenizer a text whose start alone is too long."""
     sample = _CHARACTERS_PER_TOKEN * context_length

@@ -1,26 +1,31 @@
 """Checks a request against a model, and turns it into a task."""
 
+from __future__ import annotations
+
 import functools
 from collections.abc import Sequence
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 import attrs
 
 from configs import fim
 from configs.base import FimFormat
+from configs.errors import InvalidValueError
 from configs.generation import GenerationOptions
 from configs.request import MAX_KEYSTROKE_WIDTH, LogitsProcessor, Priority, Request
 from configs.settings import Settings
-from llms.editor.repository import Repository
 from llms.engine.stream import Runner
 from llms.engine.task import Task
-from llms.prompts import chat, editor_requests, limits
+from llms.prompts import chat, editor_requests, limits, next_edit
 from llms.prompts.building import PromptBuilder
 from llms.prompts.client_layouts import ClientLayouts
 from llms.prompts.layout import Layout
 from llms.prompts.prompt import Prompt
 from llms.prompts.token_rules import TokenRules, check_ids
 from llms.text.filters import BlankLines, StopStrings, TextFilter
+
+if TYPE_CHECKING:
+    from llms.editor.repository import Repository
 
 
 class Hooks(Protocol):
@@ -61,7 +66,11 @@ class Preparer:
         sent = chat.rendered(request, self._tokenizer)
         if not isinstance(sent.prompt, str):
             check_ids(self._tokenizer, "prompt", sent.prompt)
-        request = hooks.apply_conventions(self._with_passages(editor_requests.recognise(sent, self._client_layouts)))
+        if (unchanged := None if sent.options.raw else next_edit.expected_reply(sent)) is not None:
+            request = next_edit.with_its_defaults(sent)
+        else:
+            request = self._with_passages(editor_requests.recognise(sent, self._client_layouts))
+        request = hooks.apply_conventions(request)
         if self._settings.fim_format == fim.NO_FORMAT:  # a family's own layout need not use markers
             request = attrs.evolve(request, options=attrs.evolve(request.options, fill_in_the_middle=False))
         if isinstance(request.prompt, str):
@@ -95,6 +104,9 @@ class Preparer:
             priority=_priority(request),
             owner=request.owner,
             speculation=self._settings.speculation,
+            prediction=self._prediction(request, prompt, unchanged),
+            reports_prediction=request.prediction is not None,
+            foresee=prompt.foresee if self._settings.idle_prefill else None,
             filters=functools.partial(self._filters, request, prompt, hooks),
             logits_processors=(*hooks.logits_processors(options), *request.logits_processors),
             stopping_criteria=request.stopping_criteria,
@@ -113,6 +125,18 @@ class Preparer:
                 self._repository.wait_until_read()
             passages = self._repository.passages(str(request.prompt), request.suffix or "", editor.path)
         return attrs.evolve(request, editor=attrs.evolve(editor, passages=passages))
+
+    def _prediction(self, request: Request, prompt: Prompt, unchanged: str | None) -> list[int]:
+        """As the model would write it, after the word that healing took back."""
+        if request.prediction is not None:
+            if request.options.searches:
+                raise InvalidValueError("prediction cannot be combined with num_beams or penalty_alpha.", "prediction")
+            limits.refuse_huge_prediction(request.prediction, self._context_length)
+        if not (text := request.prediction or unchanged):
+            return []
+        text = text.replace("\r\n", "\n") if request.editor and request.editor.uses_crlf else text
+        retyped = self._tokenizer.join(prompt.taken_back).decode(errors="ignore")
+        return self._tokenizer.encode(retyped + text, markers=request.editor is None, continues=True)
 
     def _first_offset(self, sent: Request) -> int:
         """Offsets count from the start of the prompt as it was sent."""

@@ -1,11 +1,12 @@
 """A prompt in tokens."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import attrs
 
 from configs.request import Passage
 from llms.aliases import also_called
+from llms.engine.task import Task
 from llms.text.filters import TextFilter
 
 
@@ -31,3 +32,5 @@ class Prompt:
     """How many of the last ids are a continuation to score."""
     passages: tuple[Passage, ...] = ()
     """Those of a repository that are in it, the best first."""
+    foresee: Callable[[], Iterator[Task | None]] | None = None
+    """As `Task`'s."""

@@ -86,6 +86,8 @@ class Generation:
             seed=self.streams[0].task.seed,
             wait=min(part.wait for part in parts),
             duration=max(part.duration for part in parts),
+            accepted_prediction_tokens=sum(part.accepted_prediction_tokens for part in parts),
+            rejected_prediction_tokens=sum(part.rejected_prediction_tokens for part in parts),
         )
 
     async def collect(self) -> list[Event]:

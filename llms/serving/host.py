@@ -80,6 +80,10 @@ class Host:
         }
 
     def _load(self) -> None:
+        # A load makes many objects and little garbage, and each collection would walk them all.
+        thresholds = gc.get_threshold()
+        gc.freeze()
+        gc.set_threshold(100_000)
         try:
             llm = LLM.from_pretrained()
         except TabstopError as error:
@@ -88,9 +92,10 @@ class Host:
             logger.exception("The model failed to load.")
             _exit("The model failed to load; the cause is above.")
         llm.when_engine_dies(lambda _: _exit("The engine has stopped; the cause is above.", delay=1))
-        # A full collection would walk all of torch's objects, and stall every reply for half a second.
+        # A full collection would walk all of Numba's and torch's objects, and stall every reply for half a second.
         gc.collect()
         gc.freeze()
+        gc.set_threshold(*thresholds)
         welcome, self._llm = _welcome(llm), llm
         if self._stopped:
             llm.close_for_good()

@@ -20,10 +20,10 @@ from configs.errors import TabstopError
 from configs.generation import GenerationOptions
 from configs.settings import DEFAULT_MODEL, Settings
 from llms.base import LLM
-from llms.editor.repository import require_folder
 from llms.serving.addresses import cannot_listen, claimable_address, is_loopback
 from llms.serving.host import ADDRESS_VARIABLE
 from llms.serving.keys import Keys
+from llms.store import families
 
 logger = logging.getLogger("tabstop")
 
@@ -36,6 +36,7 @@ def prepare_to_serve(is_bento: bool) -> None:
     os.environ["BENTOML_CONTAINERIZED"] = "true"
     if is_bento:
         os.environ.setdefault("TABSTOP_MODEL", DEFAULT_MODEL)  # a model that is named never falls back
+        os.environ.setdefault("TABSTOP_PACKED_CACHE_GB", "0")  # a container's disk is small, and does not last
     context = click.get_current_context(silent=True)
     given = context.params if context else {}
     host, port = given.get("host") or "0.0.0.0", given.get("port") or 3000
@@ -43,6 +44,8 @@ def prepare_to_serve(is_bento: bool) -> None:
         settings = Settings.from_environment()
         has_keys = Keys(settings).required
         if settings.repository:
+            from llms.editor.repository import require_folder
+
             require_folder(settings.repository)
         if context:
             os.environ[ADDRESS_VARIABLE] = claimable_address(host, port)
@@ -50,10 +53,14 @@ def prepare_to_serve(is_bento: bool) -> None:
                 logger.warning("Listening on %s without an API key: anyone who can reach it can use the model.", host)
         GenerationOptions.resolve({}, {})
         llm = LLM.for_model()
-        llm.import_model()
+        stored = llm.import_model()
     except TabstopError as error:
         sys.exit(f"Error: {error}")
-    os.environ["TABSTOP_MODEL"] = llm.model_id  # so that the worker does not try the default model again
+    # So that the worker does not look for the model again. A family from elsewhere may store it in its own way.
+    is_built_in = type(llm) in families.built_in()
+    os.environ["TABSTOP_MODEL"] = str(stored.tag) if is_built_in else llm.model_id
+    if is_built_in:
+        os.environ["TABSTOP_FAMILY"] = f"{type(llm).__module__}:{type(llm).__name__}"
     os.environ[_SUPERVISOR_VARIABLE] = str(os.getpid())
     sys.excepthook = functools.partial(_report, host, port)
     circus.controller.SysHandler = _Signals

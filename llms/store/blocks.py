@@ -9,16 +9,13 @@ import json
 import mmap
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import attrs
 import numpy as np
 from numpy.typing import NDArray
 
 from llms.backends.quantised import Integers, Quantised
-
-if TYPE_CHECKING:
-    import torch
 
 Bytes = NDArray[np.uint8]
 
@@ -62,21 +59,23 @@ class BlockMatrix(Quantised):
             self.mapping.madvise(mmap.MADV_DONTNEED)
         return copy
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return BlockMatrix, (self.encoding, self.data, self.is_transposed)
+
     def integers(self) -> Integers:
         blocks = self.data.reshape(len(self), -1, self._block_size[1])
         values, *factors = _READERS[self.encoding](blocks)
         runs, sections = ([np.array(each).reshape(len(self), -1) for each in kind] for kind in factors)
         return Integers(values.reshape(len(self), -1), tuple(runs), tuple(sections))
 
-    def dequantise(self) -> torch.Tensor:
+    def floats(self) -> NDArray[np.float32]:
         import gguf
-        import torch
 
         kind, values = gguf.GGMLQuantizationType[self.encoding], np.empty(self.shape, np.float32)
         for first in range(0, len(self), 1024):
             rows = np.arange(first, min(len(self), first + 1024))
             values[rows] = gguf.dequantize(self[rows].data, kind)
-        return torch.from_numpy(values)
+        return values
 
 
 class BlockFile:

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import orjson
 import safetensors
 
 from configs.errors import ModelError
@@ -33,7 +34,9 @@ _WRAPPER = re.compile(
 
 def read_json(path: Path) -> dict[str, Any]:
     try:
-        content = json.loads(path.read_bytes())
+        # orjson reads a vocabulary in a third of the time, but refuses the Infinity that some configs hold.
+        is_large = path.name == "tokenizer.json"
+        content = orjson.loads(path.read_text(encoding="utf-8-sig")) if is_large else json.loads(path.read_bytes())
     except ValueError as error:
         raise ModelError(f"The model is damaged: {path.name} is not valid JSON ({error}).") from None
     if not isinstance(content, dict):

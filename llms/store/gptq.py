@@ -73,11 +73,10 @@ class GPTQMatrix(Quantised):
             return Integers((values - np.uint8(128)).view(np.int8), (scales,))
         return Integers(values, (scales, self.zeros[:, runs] * np.uint8(ZERO_STEPS)))
 
-    def dequantise(self) -> torch.Tensor:
-        import torch
-
+    def floats(self) -> NDArray[np.float32]:
         centred = _unpack(self.words, self.bits).astype(np.float32) - self.zeros[:, self.groups]
-        return torch.from_numpy(centred) * self.scales.float()[:, self.groups]
+        centred *= self.scales.float().numpy()[:, self.groups]
+        return centred
 
 
 def read_matrix(settings: Mapping[str, Any], name: str, find: Callable[[str], torch.Tensor | None]) -> GPTQMatrix:

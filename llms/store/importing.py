@@ -134,7 +134,7 @@ class Origin:
 
     @functools.cached_property
     def _source(self) -> Source:
-        if not is_adapter(self._files):
+        if isinstance(self._files, GGUFModel) or not is_adapter(self._files):
             if self._base_name:
                 raise ModelError(f"--base-model is for a LoRA, and {self._files.name} is not one.")
             return self._files

@@ -6,11 +6,11 @@ transformers' wrapper is left out on purpose: it changes the ids of some code mo
 import bisect
 import functools
 import itertools
-import json
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+import orjson
 import tokenizers
 
 _ESCAPE = "\ufdd0"  # Unicode promises that it is no character
@@ -43,7 +43,7 @@ class Tokenizer:
         ]
         self.config = config
         self._spec = {**spec, "added_tokens": added, "truncation": None, "padding": None}
-        self._with_markers = tokenizers.Tokenizer.from_str(json.dumps(self._spec))
+        self._with_markers = _built(self._spec)
         self._added = {token["id"]: token["content"] for token in added}
         self._added_ids = {content: token for token, content in self._added.items()}
         self.special_ids = frozenset(token["id"] for token in added if token["special"])
@@ -216,8 +216,13 @@ def added_tokens(spec: Mapping[str, Any], markers: Iterable[str]) -> list[dict[s
     ]
 
 
+def _built(spec: Mapping[str, Any]) -> tokenizers.Tokenizer:
+    # The standard library takes a third of a second to write a large vocabulary.
+    return tokenizers.Tokenizer.from_buffer(orjson.dumps(spec))
+
+
 def _without_markers(spec: Mapping[str, Any]) -> tokenizers.Tokenizer:
-    tokenizer = tokenizers.Tokenizer.from_str(json.dumps(spec))
+    tokenizer = _built(spec)
     tokenizer.encode_special_tokens = True
     return tokenizer
 

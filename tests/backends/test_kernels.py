@@ -124,12 +124,12 @@ def test_a_value_that_is_not_finite_spoils_its_own_row_only(precision, poison):
 @given(st.integers(1, 700), st.integers(1, 40), st.booleans())
 def test_passes_over_logits_match_numpy(size, count, with_ties):
     values = np.random.default_rng(size).normal(0, 8, size).astype(np.float32)
-    row = torch.from_numpy(values.round() if with_ties else values)
-    assert rows.best(row, count)[0].tolist() == np.argsort(-row.numpy(), kind="stable")[:count].tolist()
-    assert rows.log_sum_exp(row) == pytest.approx(float(row.double().logsumexp(0)), abs=1e-6)
-    assert rows.all_finite(row)
-    row[count % size] = torch.nan
-    assert not rows.all_finite(row)
+    row = rows.Row(values := values.round() if with_ties else values)
+    assert row.best(count)[0].tolist() == np.argsort(-values, kind="stable")[:count].tolist()
+    assert row.normaliser == pytest.approx(float(torch.from_numpy(values).double().logsumexp(0)), abs=1e-6)
+    assert row.is_finite
+    values[count % size] = np.nan
+    assert not rows.Row(values).is_finite
 
 
 def test_an_expert_that_no_token_chose_is_not_read(tmp_path, monkeypatch):

@@ -21,7 +21,8 @@ def test_the_anchor_is_near_and_depends_on_finished_lines_alone(line):
     lines = SOURCE.splitlines(keepends=True)
     prefix = "".join(lines[:line])
     rest = prefix[fitting.anchor(prefix) :]
-    assert rest in ["".join(lines[line - back : line]) for back in range(9)]
+    assert rest in ["".join(lines[line - back : line]) for back in range(18)]
+    assert len(rest) >= fitting.ANCHOR_LAG > len("".join(rest.splitlines(keepends=True)[fitting.ANCHOR_LINES + 1 :]))
     window = "".join(lines[line - 50 : line]) + "  typed"
     assert window[fitting.anchor(window) :] == rest + "  typed"
 

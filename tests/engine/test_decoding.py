@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 from configs.errors import InvalidValueError
 from configs.generation import GenerationOptions
 from llms import LLM
+from llms.engine.rows import Row
 from llms.engine.sampler import Sampler
 from llms.engine.task import join_events
 from llms.text.filters import StopStrings
@@ -36,7 +37,7 @@ SCORES = st.integers(0, 1000).map(lambda seed: torch.randn(600, generator=torch.
 
 
 def distribution(scores, **options):
-    ids, p = Sampler(GenerationOptions(**options)).distribution(scores)
+    ids, p = Sampler(GenerationOptions(**options)).distribution(Row(scores.numpy()))
     full = np.zeros(len(scores))
     full[slice(None) if ids is None else ids] = p
     return full

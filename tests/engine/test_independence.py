@@ -28,7 +28,7 @@ def test_on_a_scripted_backend(pages, visits, step_tokens):
         traffic.assert_nothing_is_held(crowded.engine.scheduler)
         assert not crowded.backend.states
         for visit, choices in zip(visits, results, strict=True):
-            assert choices is None or outcome(choices) == outcome(quiet.run(visit["ids"], **visit["options"]))
+            assert choices is None or outcome(choices) == outcome(quiet.run(visit["ids"], **traffic.unaided(visit)))
 
 
 @pytest.fixture(
@@ -79,6 +79,16 @@ def test_bit_for_bit_on_the_native_backend(native_pair, visits, step_tokens):
     traffic.assert_nothing_is_held(crowded.engine.scheduler)
     for visit, choices in zip(visits, results, strict=True):
         assert choices is None or outcome(choices) == outcome(traffic.alone(quiet, visit, next(SALTS)))
+
+
+def test_bit_for_bit_with_a_prediction_that_is_nearly_right(native_pair):
+    crowded, quiet = native_pair
+    crowded.backend.step_tokens = 96
+    options = {"max_tokens": 90, "seed": 1, "logprobs": 2, "ignore_eos": True}
+    (expected,) = quiet.run([3, 4], **options, cache_salt=next(SALTS))
+    prediction = ids_of(expected)
+    prediction[40:43] = [9]
+    assert outcome(crowded.run([3, 4], **options, prediction=prediction)) == outcome([expected])
 
 
 @pytest.fixture(scope="module", params=DEVICES)

@@ -251,7 +251,7 @@ def test_steps_stay_short_while_someone_types_and_grow_again_afterwards():
 def test_idle_work_runs_in_short_steps_only_while_nothing_else_waits_and_gives_up_its_pages():
     simulation = Simulation(pages=40)
     idle = simulation.send(Call(600, 1, priority=Priority.IDLE))
-    assert [simulation.step()[idle] for _ in range(20)] == [STEP // 4] * 20
+    assert [simulation.step()[idle] for _ in range(20)] == [STEP // 8] * 20
     other = simulation.send(Call(300, 10))
     while other.ended is None:
         assert set(simulation.step()) == {other}

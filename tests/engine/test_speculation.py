@@ -1,3 +1,9 @@
+import argparse
+import re
+from pathlib import Path
+
+import more_itertools
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -59,3 +65,44 @@ def test_speculation_changes_no_reply(tiny, precision):
             replies.append([(choice.text, choice.tokens) for stream in streams for choice in join_events(list(stream))])
     assert replies[0] == replies[1]
     assert steps.count(True) < steps.count(False)
+
+
+def steps_to_write(reply, prediction):
+    """Were every draft checked whole."""
+    drafter, written, steps, wasted = Drafter([0], greedy=True, prediction=prediction), 0, 0, 0
+    while written < len(reply):
+        draft = drafter.draft()
+        right = len(list(more_itertools.longest_common_prefix([draft, reply[written:]])))
+        for token in reply[written : written + right + 1]:
+            drafter.observe(token)
+        written, steps, wasted = written + right + 1, steps + 1, wasted + len(draft) - right
+    return steps, wasted
+
+
+@given(st.integers(0, 2000), st.integers(0, 20), st.sampled_from(["changed", "added", "removed"]))
+def test_a_prediction_is_found_again_after_a_line_of_real_code_differs(start, at, how):
+    lines = [line for line in Path(argparse.__file__).read_text().splitlines(keepends=True) if line.strip()]
+    region, other = lines[start : start + 21], "    unrelated = Other(thing, 42)\n"
+    edited = region[:at] + [other] * (how != "removed") + region[at + (how != "added") :]
+    words = {}
+    prediction, reply = (
+        [words.setdefault(word, len(words) + 1) for word in re.findall(r" ?\w+|\s+|.", "".join(text))]
+        for text in (region, edited)
+    )
+    assert steps_to_write(reply, prediction)[0] <= 24 + len(reply) // 20
+
+
+def test_a_wrong_prediction_is_soon_given_up():
+    random = np.random.default_rng(0)
+    reply, prediction = random.integers(1, 60, (2, 300)).tolist()
+    assert steps_to_write(reply, prediction)[1] < 0.2 * len(reply)  # at a seventh of a step each, 3% of the time
+
+
+def test_a_sequence_by_itself_gets_long_drafts():
+    passage = list(range(10, 210))
+    with scripted(reciting(passage), step_tokens=96) as driver:
+        driver.backend.cheap_tokens = 12
+        (choice,) = driver.run([5], temperature=0, max_tokens=200, prediction=passage)
+    assert ids_of(choice) == passage
+    assert max(len(step[0].tokens) for step in driver.backend.steps) == 24
+    assert len(driver.backend.steps) <= 11

@@ -3,10 +3,11 @@
 import contextlib
 import random
 
+import attrs
 import torch
 
 from configs.generation import GenerationOptions
-from configs.request import Owner, Request
+from configs.request import Owner, Priority, Request
 from configs.settings import Settings
 from llms.backends.base import Backend, Output, Span
 from llms.engine.loop import Engine
@@ -109,10 +110,14 @@ class Driver:
             editor_context=length,
         )
 
-    def stream(self, ids, processors=(), priority=None, key=None, **options):
+    def stream(self, ids, processors=(), priority=None, key=None, prediction=(), foreseen=(), **options):
+        """`prediction` is ids, and `foreseen` holds those of prompts to prefill afterwards."""
         options = GenerationOptions.resolve({}, options)
         request = Request(tuple(ids), options, logits_processors=tuple(processors), priority=priority, owner=Owner(key))
-        return Stream(self.engine, self._preparer.prepare(request, NoHooks()))
+        task = self._preparer.prepare(request, NoHooks())
+        idle = attrs.evolve(task, options=GenerationOptions(), max_tokens=0, priority=Priority.IDLE, echo_from=None)
+        later = [attrs.evolve(idle, prompt=prompt, max_length=len(prompt) + 1) for prompt in foreseen]
+        return Stream(self.engine, attrs.evolve(task, prediction=prediction, foresee=later.__iter__ if later else None))
 
     def run(self, ids, **options):
         return join_events(list(self.stream(ids, **options)))

@@ -24,9 +24,16 @@ def free_port() -> int:
 
 
 class Server:
-    """Runs `command --port N` until the `with` block ends. Entering waits until /health answers."""
+    """Runs `command --port N` until the `with` block ends. Entering waits until `probe` answers."""
 
-    def __init__(self, command: Sequence[object], env: Mapping[str, str] | None = None, cwd: Path = PROJECT) -> None:
+    def __init__(
+        self,
+        command: Sequence[object],
+        env: Mapping[str, str] | None = None,
+        cwd: Path = PROJECT,
+        probe: str = "/health",
+    ) -> None:
+        self._probe = probe
         self.port = free_port()
         self.url = f"http://127.0.0.1:{self.port}"
         self._log = tempfile.NamedTemporaryFile()  # noqa: SIM115
@@ -74,7 +81,7 @@ class Server:
 
     def _is_ready(self) -> bool:
         with contextlib.suppress(OSError):
-            return self.status("/health") == 200
+            return self.status(self._probe) == 200
         return False
 
     def status(self, path: str, body: bytes | None = None) -> int:

@@ -19,6 +19,10 @@ _KINDS = [
 ]
 
 
+def _start_of(stem, length):
+    return stem[:length]
+
+
 @st.composite
 def visits(draw, kinds=_KINDS):
     stem = draw(st.sampled_from(_STEMS))[: draw(st.integers(0, 70))]
@@ -31,6 +35,8 @@ def visits(draw, kinds=_KINDS):
             "ignore_eos": True,
             "priority": draw(st.sampled_from(Priority)),
             "key": draw(st.sampled_from("ab")),
+            "prediction": draw(st.lists(st.sampled_from([7, 10]), max_size=30)),
+            "foreseen": draw(st.lists(st.builds(_start_of, st.sampled_from(_STEMS), st.integers(1, 70)), max_size=2)),
             **draw(st.sampled_from(kinds)),
         },
         "arrives": draw(st.integers(0, 20)),
@@ -49,6 +55,9 @@ def play(driver, traffic, before_step=lambda: None):
         index = waiting.pop(0)
         streams[index].start(inboxes[index].append)
 
+    def has_work():
+        return engine._jobs or engine._arrivals or engine._foresight
+
     def timed_step():
         clock[0] += 1
         assert clock[0] < 20_000, "the engine makes no progress"
@@ -57,9 +66,9 @@ def play(driver, traffic, before_step=lambda: None):
                 stream.cancel()
         before_step()
         step()
-        while waiting and (traffic[waiting[0]]["arrives"] <= clock[0] or not (engine._jobs or engine._arrivals)):
+        while waiting and (traffic[waiting[0]]["arrives"] <= clock[0] or not has_work()):
             arrive()
-        if not (engine._jobs or engine._arrivals):
+        if not has_work():
             idle.set()
 
     engine._step, engine.on_death = timed_step, lambda _: idle.set()
@@ -75,9 +84,13 @@ def play(driver, traffic, before_step=lambda: None):
     return results
 
 
+def unaided(visit):
+    return visit["options"] | {"prediction": (), "foreseen": ()}
+
+
 def alone(driver, visit, salt):
     """Under a salt of its own, so that nothing comes from the cache."""
-    choices = driver.run(visit["ids"], **visit["options"], cache_salt=salt)
+    choices = driver.run(visit["ids"], **unaided(visit), cache_salt=salt)
     assert not any(choice.usage and choice.usage.cached_tokens for choice in choices)
     return choices
 

@@ -7,22 +7,16 @@ import attrs
 from starlette.responses import Response
 
 from configs.errors import InvalidValueError
-from configs.generation import MAX_ALTERNATIVES, GenerationOptions
+from configs.generation import MAX_ALTERNATIVES
 from configs.request import Request
 from configs.strict import field
 from llms.api.call import Endpoint, HTTPCall
 from llms.api.routes import openai
-from llms.api.routes.openai import Json
+from llms.api.routes.openai import Json, Part
 from llms.engine.task import Event, Token
 from llms.serving.generation import Generation
 
 _PROTOCOL = openai.Protocol("chatcmpl-", "chat.completion", "chat.completion.chunk")
-
-
-@attrs.frozen(kw_only=True)
-class Part:
-    type: str = field("text", "Only `text` is supported.")
-    text: str = field("", "Parts are joined with nothing between them.")
 
 
 @attrs.frozen(kw_only=True)
@@ -53,7 +47,7 @@ class ChatBody(openai.OpenAIBody):
 
 async def complete(call: HTTPCall[ChatBody]) -> Response:
     """Answers a conversation, laid out by the model's chat template."""
-    generation = await Generation.prepare(call, lambda: [Request("", _options(call), messages=_messages(call))])
+    generation = await Generation.prepare(call, lambda: [_request(call)])
     begun: set[int] = set()
 
     def choice(event: Event, first: bool = True, **message: Json) -> Json:
@@ -77,21 +71,20 @@ async def complete(call: HTTPCall[ChatBody]) -> Response:
     return await openai.reply(call, generation, _PROTOCOL, whole, deltas)
 
 
-def _options(call: HTTPCall[ChatBody]) -> GenerationOptions:
+def _request(call: HTTPCall[ChatBody]) -> Request:
     options = call.options({"max_tokens": -1}, logprobs=call.body.top_logprobs if call.body.logprobs else None)
     if options.echo:
         raise InvalidValueError("echo is not supported in chat.", "echo")
-    return options
+    greedy = call.options({"temperature": 0}, logprobs=None).temperature
+    prediction = call.body.predicted_text
+    return Request("", options, messages=_messages(call), prediction=prediction, next_edit_temperature=greedy)
 
 
 def _messages(call: HTTPCall[ChatBody]) -> tuple[dict[str, str], ...]:
     messages = []
     for message in call.body.messages:
-        parts = (Part(text=message.content),) if isinstance(message.content, str) else message.content
-        if any(part.type != "text" for part in parts):
-            raise InvalidValueError("Images, audio and files are not supported; send only text.", "messages")
         role = "system" if message.role == "developer" else message.role
-        messages.append({"role": role, "content": "".join(part.text for part in parts)})
+        messages.append({"role": role, "content": openai.joined(message.content, "messages")})
     return tuple(messages)
 
 

@@ -45,7 +45,17 @@ def requests(call: HTTPCall[Any]) -> list[Request]:
     body, options, family = call.body, call.options(DEFAULTS), call.llm.config.defaults
     # OpenAI's default of 1 is far too hot for a suggestion.
     low = call.options(DEFAULTS | {"temperature": family.get("temperature", options.temperature)}).temperature
-    return [Request(prompt, options, body.suffix, path=body.path, editor_temperature=low) for prompt in body.prompts]
+    greedy = call.options(DEFAULTS | {"temperature": 0}).temperature
+    shared = Request(
+        "",
+        options,
+        body.suffix,
+        path=body.path,
+        prediction=body.predicted_text,
+        editor_temperature=low,
+        next_edit_temperature=greedy,
+    )
+    return [attrs.evolve(shared, prompt=prompt) for prompt in body.prompts]
 
 
 async def answer(call: HTTPCall[Any], requests: Callable[[], Sequence[Request]]) -> Response:

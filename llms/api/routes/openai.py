@@ -2,7 +2,7 @@
 
 import secrets
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, Literal
 
 import attrs
 from starlette.responses import Response
@@ -34,10 +34,35 @@ class ResponseFormat:
 
 
 @attrs.frozen(kw_only=True)
+class Part:
+    type: str = field("text", "Only `text` is supported.")
+    text: str = field("", "Parts are joined with nothing between them.")
+
+
+def joined(content: str | tuple[Part, ...], name: str) -> str:
+    if isinstance(content, str):
+        return content
+    if any(part.type != "text" for part in content):
+        raise InvalidValueError("Images, audio and files are not supported; send only text.", name)
+    return "".join(part.text for part in content)
+
+
+@attrs.frozen(kw_only=True)
+class Prediction:
+    type: Literal["content"] = field("content", "As OpenAI's.")
+    content: str | tuple[Part, ...] = field(attrs.NOTHING, "Text, or parts of text.")
+
+
+@attrs.frozen(kw_only=True)
 class OpenAIBody:
     stream: bool = field(False, "Send the reply as server-sent events.")
     stream_options: StreamOptions = field(StreamOptions(), "As OpenAI's.")
     response_format: ResponseFormat = field(ResponseFormat(), "Only text is supported.")
+    prediction: Prediction | None = field(None, "What the reply will probably be. It changes only the speed.")
+
+    @property
+    def predicted_text(self) -> str | None:
+        return None if self.prediction is None else joined(self.prediction.content, "prediction")
 
 
 @attrs.frozen
@@ -96,6 +121,10 @@ def _usage(generation: Generation) -> Json:
         "completion_tokens": usage.completion_tokens,
         "total_tokens": usage.prompt_tokens + usage.completion_tokens,
         "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
+        "completion_tokens_details": {
+            "accepted_prediction_tokens": usage.accepted_prediction_tokens,
+            "rejected_prediction_tokens": usage.rejected_prediction_tokens,
+        },
     }
 
 

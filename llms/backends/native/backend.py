@@ -4,24 +4,20 @@ import itertools
 from collections.abc import Sequence
 
 import numpy as np
-import torch
 
 from configs.settings import Settings
 from llms.backends import resources
 from llms.backends.base import Backend, Output, Span
-from llms.backends.decoder import Decoder
-from llms.backends.native import heads
 from llms.backends.native.kernels import attention, linear, routing
 from llms.backends.native.kernels.linear import Combine
 from llms.backends.native.kernels.processor import LANES
 from llms.backends.native.memory import Activations, Arena, address, padded
 from llms.backends.native.mlp import MixtureWriter, MLPWriter
-from llms.backends.native.packed import PackedLayer, PackedNorm
-from llms.backends.native.packer import Packer
+from llms.backends.native.packed import PackedDecoder, PackedLayer, PackedNorm
 from llms.backends.native.pool import Pool
 from llms.backends.native.precisions import Precision
+from llms.backends.native.rotary import RotaryTable
 from llms.backends.native.stages import StageWriter
-from llms.backends.quantised import as_tensor
 
 
 class NativeBackend(Backend):
@@ -31,30 +27,25 @@ class NativeBackend(Backend):
     step_tokens = 96
     cheap_tokens = 12
 
-    def __init__(self, decoder: Decoder, precision: Precision, settings: Settings) -> None:
+    def __init__(self, decoder: PackedDecoder, precision: Precision, settings: Settings) -> None:
         self.shape = shape = decoder.shape
         self.precision, self._cache_type = precision.name, precision.cache_type
         self.threads = settings.threads or resources.default_threads()
-        self._arena = Arena()
-        packer = Packer(self._arena, decoder, precision)
-        self.weight_bytes = packer.weight_bytes()
-        resources.require_memory(self.weight_bytes, self.precision)
-
+        self._arena, self._decoder, self.weight_bytes = Arena(), decoder, decoder.weight_bytes
         self._allocate_cache(settings)
         self._allocate_activations()
-        self._embedding, self._position_embedding = decoder.stored_embedding, decoder.position_embedding
-        self._embedding_scale = decoder.embedding_scale
-        self._rotary = heads.rotary_table(self._arena, shape.rotary, self.context_length)
+        amplitude = shape.rotary.amplitude if shape.rotary else 1.0
+        self._rotary = RotaryTable(self._arena, decoder.rotary_frequencies, amplitude, self.context_length)
 
         widest = max(shape.width, shape.mlp_width, self._attended.blocks * LANES)
         most_rows = self.step_tokens * (shape.mixture.chosen if shape.mixture else 1)
         self._writer = StageWriter(self._arena, self.threads, most_rows, widest)
         mlp_writer = MixtureWriter if shape.mixture else MLPWriter
         self._mlps = mlp_writer(self._arena, self._writer, shape, self.step_tokens)
-        for index in range(shape.layers):
-            self._add_layer(index, packer.layer(index))
-        self._normalise(packer.norm(decoder.final_norm))
-        self._writer.linear(packer.head(), self._normed, self._logits)
+        for index, layer in enumerate(decoder.layers):
+            self._add_layer(index, layer)
+        self._normalise(decoder.final_norm)
+        self._writer.linear(decoder.head, self._normed, self._logits)
         self._stages_for_wanted_rows = self._writer.finish()
 
         head_blocks = padded(shape.head_size) // LANES
@@ -67,7 +58,7 @@ class NativeBackend(Backend):
         shape = self.shape
         page = shape.key_heads * 2 * padded(shape.head_size) * LANES
         page_bytes = shape.layers * page * np.dtype(self._cache_type).itemsize
-        spare_memory = resources.available_memory() - self.weight_bytes
+        spare_memory = resources.available_memory() - (self.weight_bytes if self._decoder.is_mapped else 0)
         self.size_cache(settings, shape.context_length, page_bytes, spare_memory)
         self.cache = self._arena.zeros((shape.layers, self.page_count, page), self._cache_type)
 
@@ -89,8 +80,8 @@ class NativeBackend(Backend):
             positions=address(self._positions),
             page_tables=address(self._page_tables),
             cache=address(self.cache[index]),
-            rotary=address(self._rotary),
-            rotary_blocks=self._rotary.shape[1],
+            rotary=address(self._rotary.values),
+            rotary_blocks=self._rotary.values.shape[1],
             heads=shape.heads,
             key_heads=shape.key_heads,
             head_blocks=padded(shape.head_size) // LANES,
@@ -125,6 +116,7 @@ class NativeBackend(Backend):
         table = address(pages)
         for span in spans:
             self._check(span)
+            self._rotary.reach(span.position + len(span.tokens) - 1)
             first, stop = len(tokens), len(tokens) + len(span.tokens)
             tokens += span.tokens
             wanted += range(stop - span.wanted, stop)
@@ -142,9 +134,9 @@ class NativeBackend(Backend):
                 per_row[: len(wanted)] = per_row[wanted]
         if wanted:
             self._pool.run(self._stages_for_wanted_rows, len(wanted))
-        logits = torch.from_numpy(self._logits[: len(wanted), : self.shape.vocab_size])
+        logits = self._logits[: len(wanted), : self.shape.vocab_size]
         if wanted and any(span.wants_hidden for span in spans):
-            return Output(logits, torch.from_numpy(self._normed.read(len(wanted))[:, : self.shape.width]))
+            return Output(logits, self._normed.read(len(wanted))[:, : self.shape.width])
         return Output(logits)
 
     def _check(self, span: Span) -> None:
@@ -153,11 +145,11 @@ class NativeBackend(Backend):
             raise ValueError("A span reaches past its pages or the context.")
 
     def _embed(self, tokens: list[int]) -> np.ndarray:
-        # Read from the checkpoint's own mapped file: exact, and no memory for rows that are never used.
-        rows = as_tensor(self._embedding[np.array(tokens)]).float() * self._embedding_scale
-        if self._position_embedding is not None:
-            rows += self._position_embedding[torch.from_numpy(self._positions[: len(tokens)])]
-        return rows.numpy()
+        decoder = self._decoder
+        rows = decoder.embedding.rows(np.array(tokens)) * np.float32(decoder.embedding_scale)
+        if decoder.position_embedding:
+            rows += decoder.position_embedding.rows(self._positions[: len(tokens)])
+        return rows
 
     def copy_page(self, source: int, target: int) -> None:
         self.cache[:, target] = self.cache[:, source]

@@ -8,8 +8,7 @@ import torch
 from numpy.typing import NDArray
 
 from llms.backends.decoder import DecoderShape, Norm, Rotary
-from llms.backends.native.kernels.processor import LANES
-from llms.backends.native.memory import Arena, padded
+from llms.backends.native.memory import padded
 from llms.backends.native.packed import Order
 from llms.backends.native.packing import padded_order
 
@@ -38,23 +37,10 @@ def join_norms(shape: DecoderShape, query: Norm, key: Norm) -> Norm:
     return Norm(torch.nn.functional.pad(gains, (0, padded(shape.head_size) - shape.head_size)).flatten())
 
 
-def rotary_table(arena: Arena, rotary: Rotary | None, positions: int) -> NDArray[np.float32]:
-    """[position][block][cosines, signed sines][LANES]. Lanes past the rotary size are not rotated."""
-    blocks = padded(rotary.size, LANES) // LANES if rotary else 0
-    table = arena.zeros((positions, blocks, 2, LANES))
-    if rotary:
-        unrotated = (0, (blocks * LANES - rotary.size) // 2)
-        frequencies = torch.nn.functional.pad(_frequencies(rotary), unrotated)
-        amplitudes = np.pad(np.full(rotary.size // 2, rotary.amplitude, np.float32), unrotated, constant_values=1)
-        angles = torch.outer(torch.arange(positions).float(), frequencies).reshape(positions, blocks, -1).numpy()
-        cosines, sines = (turn(angles) * amplitudes.reshape(blocks, -1) for turn in (np.cos, np.sin))
-        table[:, :, 0, 0::2] = table[:, :, 0, 1::2] = cosines
-        table[:, :, 1, 0::2], table[:, :, 1, 1::2] = -sines, sines
-    return table
-
-
-def _frequencies(rotary: Rotary) -> torch.Tensor:
+def rotary_frequencies(rotary: Rotary | None) -> NDArray[np.float32]:
     """In float32, like the models' own code: they were trained with its rounding."""
+    if rotary is None:
+        return np.empty(0, np.float32)
     trained: torch.Tensor = 1.0 / rotary.base ** (torch.arange(0, rotary.size, 2).float() / rotary.size)
     scaled = trained / rotary.scaling_factor
-    return trained.lerp(scaled, rotary.bands.scaled_share(trained, rotary.base)) if rotary.bands else scaled
+    return (trained.lerp(scaled, rotary.bands.scaled_share(trained, rotary.base)) if rotary.bands else scaled).numpy()

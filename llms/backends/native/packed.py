@@ -1,12 +1,15 @@
-"""A decoder as the kernels read it."""
+"""A decoder as the kernels read it. It holds only NumPy arrays, so it can be kept on disk and run without torch."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import attrs
 import numpy as np
 from numpy.typing import NDArray
 
+from llms.backends.decoder import DecoderShape
 from llms.backends.native.formats import Bytes, WeightFormat
+from llms.backends.quantised import Quantised
 
 Order = NDArray[np.intp]
 """A place in something else for each place here, or -1 for padding."""
@@ -48,3 +51,35 @@ class PackedLayer:
     expansions: Sequence[Matrix]
     """One, or a gate and the layer that it multiplies where they have different formats."""
     contraction: Matrix
+
+
+@attrs.frozen
+class Embedding:
+    """In the checkpoint's own type: exact, and no memory for rows that are never used."""
+
+    table: NDArray[Any] | Quantised
+    """NumPy has no bfloat16, so its bits stand as int16."""
+
+    def rows(self, indexes: NDArray[np.intp]) -> NDArray[np.float32]:
+        rows = self.table[indexes]
+        if isinstance(rows, Quantised):
+            return rows.floats()
+        return (rows.astype(np.int32) << 16).view(np.float32) if rows.dtype == np.int16 else rows.astype(np.float32)
+
+
+@attrs.frozen(kw_only=True)
+class PackedDecoder:
+    shape: DecoderShape
+    weight_bytes: int
+    embedding: Embedding
+    embedding_scale: float
+    position_embedding: Embedding | None
+    rotary_frequencies: NDArray[np.float32]
+    layers: Sequence[PackedLayer]
+    final_norm: PackedNorm
+    head: Matrix
+
+    @property
+    def is_mapped(self) -> bool:
+        """The system then counts its memory as free."""
+        return not self.head.panels.flags.writeable

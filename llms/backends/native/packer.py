@@ -1,22 +1,53 @@
 """Packs a decoder's layers. All that differs between architectures and formats is settled here."""
 
+import logging
 from collections.abc import Sequence
 
 import attrs
 import more_itertools
 import numpy as np
+import rich.filesize
 import torch
 
+from llms.backends import resources
 from llms.backends.decoder import Decoder, Layer, Linear, Norm
 from llms.backends.native import heads
 from llms.backends.native.formats import FLOAT16, FLOAT32
 from llms.backends.native.memory import Arena, padded
-from llms.backends.native.packed import Matrix, Order, PackedLayer, PackedNorm
+from llms.backends.native.packed import Embedding, Matrix, Order, PackedDecoder, PackedLayer, PackedNorm
 from llms.backends.native.packing import Part, pack
 from llms.backends.native.precisions import Precision, Role
+from llms.backends.quantised import Quantised
+
+logger = logging.getLogger("tabstop")
 
 
-class Packer:
+def pack_decoder(decoder: Decoder, precision: Precision) -> PackedDecoder:
+    packer, shape = _Packer(Arena(), decoder, precision), decoder.shape
+    resources.require_memory(weight_bytes := packer.weight_bytes(), precision.name)
+    logger.info("Packing %s of weights at %s.", rich.filesize.decimal(weight_bytes), precision.name)
+    return PackedDecoder(
+        shape=shape,
+        weight_bytes=weight_bytes,
+        embedding=_embedding(decoder.stored_embedding),
+        embedding_scale=decoder.embedding_scale,
+        position_embedding=None if decoder.position_embedding is None else _embedding(decoder.position_embedding),
+        rotary_frequencies=heads.rotary_frequencies(shape.rotary),
+        layers=[packer.layer(index) for index in range(shape.layers)],
+        final_norm=packer.norm(decoder.final_norm),
+        head=packer.head(),
+    )
+
+
+def _embedding(table: torch.Tensor | Quantised) -> Embedding:
+    if isinstance(table, Quantised):
+        return Embedding(table)
+    if table.dtype == torch.bfloat16:
+        return Embedding(table.view(torch.int16).numpy())
+    return Embedding((table if table.dtype == torch.float16 else table.float()).numpy())
+
+
+class _Packer:
     def __init__(self, arena: Arena, decoder: Decoder, precision: Precision) -> None:
         self._arena, self._decoder, self._shape, self._precision = arena, decoder, decoder.shape, precision
 

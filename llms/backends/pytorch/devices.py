@@ -1,27 +1,40 @@
 """Which device runs the model, in which number type, and how much room it has."""
 
+from __future__ import annotations
+
+import importlib.metadata
 import logging
 from pathlib import Path
-
-import torch
+from typing import TYPE_CHECKING
 
 from configs.errors import ModelError
 from llms.backends import resources
 
+if TYPE_CHECKING:
+    import torch
+
 logger = logging.getLogger("tabstop")
 
 _NVIDIA_DRIVER = (Path("/proc/driver/nvidia/version"), Path("/dev/nvidiactl"))
+# torch also calls AMD's GPUs `cuda`, and reaches any GPU in WSL2 through the second of these.
+_OTHER_DRIVERS = (Path("/dev/kfd"), Path("/dev/dxg"))
 
 
 def choose_device(asked: str) -> str:
+    """Imports torch, which takes seconds, only if there may be a GPU."""
     if asked == "auto":
-        if torch.cuda.is_available():
-            return "cuda"
-        if any(path.exists() for path in _NVIDIA_DRIVER):
-            logger.warning(
-                "This machine has an NVIDIA driver, but torch %s cannot use a GPU; using the CPU.", torch.__version__
-            )
+        has_nvidia, version = any(path.exists() for path in _NVIDIA_DRIVER), importlib.metadata.version("torch")
+        if (has_nvidia or any(path.exists() for path in _OTHER_DRIVERS)) and not version.endswith("+cpu"):
+            import torch
+
+            if torch.cuda.is_available():
+                return "cuda"
+        if has_nvidia:
+            logger.warning("This machine has an NVIDIA driver, but torch %s cannot use a GPU; using the CPU.", version)
+    if asked in ("auto", "cpu"):
         return "cpu"
+    import torch
+
     if asked == "npu":
         try:
             import torch_npu  # noqa: F401  # it adds `torch.npu`
@@ -49,6 +62,8 @@ def choose_precision(device: str, asked: str | None) -> str:
 
 
 def _has_bfloat16(device: str) -> bool:
+    import torch
+
     if device == "mps":
         return bool(torch.backends.mps.is_macos_or_newer(14, 0))
     if device == "cuda":
@@ -57,6 +72,8 @@ def _has_bfloat16(device: str) -> bool:
 
 
 def free_memory(device: torch.device) -> int:
+    import torch
+
     if device.type == "cpu":
         return resources.available_memory()
     if device.type == "mps":

@@ -4,12 +4,12 @@ import abc
 import time
 
 import attrs
-import torch
 
 from configs.errors import GenerationError, InvalidValueError
 from llms.engine import rows
-from llms.engine.adjustments import Adjuster
+from llms.engine.adjustments import Adjuster, hook_arguments
 from llms.engine.reply import Echo, Reply
+from llms.engine.rows import Row, Scores
 from llms.engine.scheduler import Scheduler
 from llms.engine.sequence import Sequence, Work
 from llms.engine.task import Deliver, FinishReason, Task, Token, Usage
@@ -35,12 +35,13 @@ class Job(abc.ABC):
         """The place of the next token of the prompt that needs a logprob."""
         self._unfinished = task.options.n
         self._prefill_reached = self._prefilled = self._completion_tokens = 0
+        self._accepted_predictions = self._rejected_predictions = 0
         self._arrived = time.monotonic()
         self._first_token: float | None = None
         self._ended: float | None = None
 
     @abc.abstractmethod
-    def _advance(self, work: Work, logits: torch.Tensor, hidden: torch.Tensor | None) -> None:
+    def _advance(self, work: Work, logits: list[Row], hidden: Scores | None) -> None:
         """Gets the rows after the sequence's last token, and after each token of its draft."""
 
     @abc.abstractmethod
@@ -57,7 +58,15 @@ class Job(abc.ABC):
             seed=self.task.seed,
             wait=(self._first_token or now) - self._arrived,
             duration=now - self._arrived,
+            accepted_prediction_tokens=self._accepted_predictions,
+            rejected_prediction_tokens=self._rejected_predictions,
         )
+
+    @property
+    def best_needed(self) -> int:
+        """How many of a row's highest scores it asks for, if nothing adjusts them."""
+        options = self.task.options
+        return max(1, options.logprobs or 0, options.top_k if options.top_k <= rows.FEW else 0)
 
     @property
     def is_overdue(self) -> bool:
@@ -85,7 +94,7 @@ class Job(abc.ABC):
         )
         self._sequences.append(sequence)
 
-    def accept(self, work: Work, logits: torch.Tensor, hidden: torch.Tensor | None) -> None:
+    def accept(self, work: Work, logits: list[Row], hidden: Scores | None) -> None:
         """Takes one sequence's rows of a step: first any inside the prompt, then its last token's, then its draft's."""
         sequence = work.sequence
         self._scheduler.record(sequence, work.stop)
@@ -112,7 +121,7 @@ class Job(abc.ABC):
         while self._sequences:
             self._scheduler.retire(self._sequences.pop())
 
-    def _accept_prompt_rows(self, positions: range, logits: torch.Tensor, hidden: torch.Tensor | None) -> None:
+    def _accept_prompt_rows(self, positions: range, logits: list[Row], hidden: Scores | None) -> None:
         for row, position in enumerate(positions):
             if position + 1 == self._next_scored:
                 self._echo_unscored()
@@ -124,20 +133,18 @@ class Job(abc.ABC):
             for token in self.task.prompt[self.task.echo_from : self._next_scored]:
                 self._echo.add(self._describe(token))
 
-    def _describe(self, token: int, row: torch.Tensor | None = None) -> Token:
+    def _describe(self, token: int, row: Row | None = None) -> Token:
         spell, options = self._tokenizer.token_bytes, self.task.options
         if row is None or (options.logprobs is None and (options.best_of or 0) <= options.n):
             return Token(token, spell(token))
-        normaliser = rows.log_sum_exp(row)
-        likeliest = zip(*rows.best(row, options.logprobs), strict=True) if options.logprobs else ()
-        alternatives = tuple(Token(int(each), spell(int(each)), float(logit) - normaliser) for each, logit in likeliest)
-        return Token(token, spell(token), float(row[token]) - normaliser, alternatives)
-
-    def _meets_criteria(self, tokens: list[int], scores: torch.Tensor) -> bool:
-        return any(
-            bool(criterion(torch.tensor([tokens], device=scores.device), scores[None]))
-            for criterion in self.task.stopping_criteria
+        likeliest = zip(*row.best(options.logprobs), strict=True) if options.logprobs else ()
+        alternatives = tuple(
+            Token(int(each), spell(int(each)), float(logit) - row.normaliser) for each, logit in likeliest
         )
+        return Token(token, spell(token), row.logprob(token), alternatives)
+
+    def _meets_criteria(self, tokens: list[int], scores: Row) -> bool:
+        return any(bool(criterion(*hook_arguments(tokens, scores))) for criterion in self.task.stopping_criteria)
 
     def _fork(self, parent: Sequence) -> Sequence:
         self._sequences.append(self._scheduler.fork(parent))
@@ -163,6 +170,6 @@ class Job(abc.ABC):
         self.deliver(event)
 
 
-def require_finite(row: torch.Tensor) -> None:
-    if not rows.all_finite(row):
+def require_finite(row: Row) -> None:
+    if not row.is_finite:
         raise GenerationError("The model's logits are not finite; try a wider precision, such as float32.")

@@ -3,11 +3,10 @@
 import math
 
 import attrs
-import torch
 
-from llms.engine import rows
 from llms.engine.jobs.base import Job
 from llms.engine.reply import Echo, Reply
+from llms.engine.rows import Row, Scores
 from llms.engine.sampler import require_a_token
 from llms.engine.sequence import Sequence, Work
 from llms.engine.task import Token
@@ -34,12 +33,12 @@ class BeamJob(Job):
     def start(self) -> None:
         super().start()
         self._beams = {self._sequences[0]: _Beam(reply=self._reply_without_echo() if self.task.filters() else None)}
-        self._rows: dict[Sequence, torch.Tensor] = {}
+        self._rows: dict[Sequence, Row] = {}
         self._finished: list[_Beam] = []
         """The best so far, with their scores divided by the length penalty."""
 
-    def _advance(self, work: Work, logits: torch.Tensor, hidden: torch.Tensor | None) -> None:
-        self._rows[work.sequence] = logits[0].clone()
+    def _advance(self, work: Work, logits: list[Row], hidden: Scores | None) -> None:
+        self._rows[work.sequence] = logits[0].copy()
         if len(self._rows) < len(self._beams):
             return
         length = len(self._beams[work.sequence].tokens) + 1
@@ -82,7 +81,8 @@ class BeamJob(Job):
         found = []
         for sequence, beam in self._beams.items():
             row = self._rows[sequence]
-            ids, scores = rows.best(self._adjust(row - rows.log_sum_exp(row), sequence.tokens, len(beam.tokens)), count)
+            logprobs = row.with_values(row.values - row.normaliser)
+            ids, scores = self._adjust(logprobs, sequence.tokens, len(beam.tokens)).best(count)
             pairs = zip(ids.tolist(), scores.tolist(), strict=True)
             found += [_Continuation(sequence, token, beam.score + score) for token, score in pairs]
         found.sort(key=lambda each: -each.score)
@@ -98,7 +98,7 @@ class BeamJob(Job):
     def _reply_without_echo(self) -> Reply:
         return Reply(self.task, self._tokenizer, Echo(self.task, self._tokenizer))
 
-    def _stops(self, beam: _Beam, row: torch.Tensor) -> bool:
+    def _stops(self, beam: _Beam, row: Row) -> bool:
         if beam.tokens[-1].id in self.task.stop_ids or (beam.reply and beam.reply.finish_reason == "stop"):
             return True
         if not self.task.stopping_criteria:

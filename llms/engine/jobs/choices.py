@@ -3,13 +3,14 @@
 import math
 
 import attrs
-import torch
+import numpy as np
+from rapidfuzz.distance import LCSseq
 
 from configs.request import Priority
-from llms.engine import drafting, rows
 from llms.engine.drafting import Drafter
 from llms.engine.jobs.base import Job, require_finite
 from llms.engine.reply import Reply
+from llms.engine.rows import Row, Scores
 from llms.engine.sampler import Sampler, uniform
 from llms.engine.sequence import Sequence, Work
 
@@ -29,18 +30,24 @@ class SamplingJob(Job):
         super().start()
         self._choices: list[_Choice] = []
         self._live: dict[Sequence, _Choice] = {}
-        task, cache = self.task, self._scheduler.cache
-        self._speculates = task.speculation and cache is not None
-        self._remembered: list[int] = []
-        if cache and self._speculates and task.priority is Priority.KEYSTROKE and task.options.width == 1:
-            # If the user typed the start of the last suggestion, the cache holds its rest. Otherwise the healed
-            # word probably starts as it did.
-            self._remembered = cache.continuation(task.salt, list(task.prompt), _LONGEST_REMEMBERED)
-            if not self._tokenizer.join(self._remembered).startswith(self._tokenizer.join(task.taken_back)):
-                self._remembered = list(task.taken_back[:-1])
-            self._propose(self._sequences[0], None)
+        self._speculates = self.task.speculation and self._scheduler.cache is not None
+        self._remembered = self._last_suggestion() if self._speculates else []
+        if self._speculates and self.task.options.width == 1:
+            self._propose(self._sequences[0], self._new_drafter())
 
-    def _advance(self, work: Work, logits: torch.Tensor, hidden: torch.Tensor | None) -> None:
+    def _last_suggestion(self) -> list[int]:
+        """If the user typed its start, the cache holds its rest. Or else the healed word probably starts as it did."""
+        task, cache = self.task, self._scheduler.cache
+        if not cache or task.priority is not Priority.KEYSTROKE or task.options.width > 1:
+            return []
+        rest = cache.continuation(task.salt, list(task.prompt), _LONGEST_REMEMBERED)
+        agrees = self._tokenizer.join(rest).startswith(self._tokenizer.join(task.taken_back))
+        return rest if agrees else list(task.taken_back[:-1])
+
+    def _new_drafter(self) -> Drafter:
+        return Drafter(self.task.prompt, self.task.options.greedy, self.task.prediction, self._remembered)
+
+    def _advance(self, work: Work, logits: list[Row], hidden: Scores | None) -> None:
         sequences = [work.sequence]
         if not self._choices:
             # The prompt is prefilled once, and its last row serves every choice.
@@ -54,6 +61,8 @@ class SamplingJob(Job):
     def finish_early(self) -> None:
         if not self._choices:
             self._open_choices()
+        for sequence in self._live:
+            self._count_predicted(sequence)
         for choice in self._choices:
             if not self._live or choice in self._live.values():
                 choice.reply.finish("length")
@@ -66,12 +75,12 @@ class SamplingJob(Job):
                 index,
                 Sampler(options),
                 self._new_reply(),
-                Drafter(self.task.prompt, options.greedy) if self._speculates else None,
+                self._new_drafter() if self._speculates else None,
             )
             for index in range(options.best_of or options.n)
         ]
 
-    def _extend(self, sequence: Sequence, logits: torch.Tensor, draft: tuple[int, ...]) -> None:
+    def _extend(self, sequence: Sequence, logits: list[Row], draft: tuple[int, ...]) -> None:
         """Writes one token, and one more for each token of the draft that turns out right."""
         choice = self._live[sequence]
         for index, guess in enumerate((*draft, None)):
@@ -89,10 +98,11 @@ class SamplingJob(Job):
                 self._propose(sequence, choice.drafter)
                 return
         del self._live[sequence]
+        self._count_predicted(sequence)
         self._retire(sequence)
         self._report(choice)
 
-    def _write(self, sequence: Sequence, choice: _Choice, row: torch.Tensor) -> None:
+    def _write(self, sequence: Sequence, choice: _Choice, row: Row) -> None:
         reply, scores = choice.reply, self._adjust(row, sequence.tokens, choice.reply.length)
         if reply.owed:
             scores = self._agreeing(scores, row, reply.owed)
@@ -110,29 +120,32 @@ class SamplingJob(Job):
         if len(sequence.tokens) >= self.task.max_length:
             reply.finish("length")
 
-    def _probability(self, token: int, row: torch.Tensor, owed: bytes) -> float:
+    def _probability(self, token: int, row: Row, owed: bytes) -> float:
         """The model's own, among the tokens that start with what the user typed."""
         if not self.task.options.min_confidence:
             return 1.0
         if not owed:
-            return math.exp(float(row[token]) - rows.log_sum_exp(row))
-        rivals = row[self._tokenizer.starting_with(owed) or [token]]
-        return math.exp(min(0.0, float(row[token] - rivals.logsumexp(0))))
+            return math.exp(row.logprob(token))
+        rivals = Row(row.values[self._tokenizer.starting_with(owed) or [token]])
+        return math.exp(min(0.0, float(row.values[token]) - rivals.normaliser))
 
-    def _agreeing(self, scores: torch.Tensor, row: torch.Tensor, owed: bytes) -> torch.Tensor:
+    def _agreeing(self, scores: Row, row: Row, owed: bytes) -> Row:
         """Leaves only the tokens that agree with what the user typed. If bans leave none of those, the bans yield."""
-        allowed = torch.tensor(self._tokenizer.agreeing_with(owed), device=row.device)
-        kept = torch.full_like(scores, -math.inf)
-        kept[allowed] = scores[allowed] if scores[allowed].max() > -math.inf else row[allowed]
-        return kept
+        allowed, kept = np.array(self._tokenizer.agreeing_with(owed)), np.full_like(row.values, -math.inf)
+        kept[allowed] = (scores if scores.values[allowed].max() > -math.inf else row).values[allowed]
+        return row.with_values(kept)
 
     def _propose(self, sequence: Sequence, drafter: Drafter | None) -> None:
-        written = sequence.tokens[len(self.task.prompt) :]
-        if written and written != self._remembered[: len(written)]:
-            self._remembered = []
-        draft = self._remembered[len(written) :][: drafting.LONGEST] or (drafter.draft() if drafter else [])
-        to_write = self.task.max_tokens + len(self.task.taken_back) - len(written)
-        sequence.draft = draft[: max(0, min(to_write, self.task.max_length - len(sequence.tokens)) - 1)]
+        to_write = self.task.max_tokens + len(self.task.taken_back) - (len(sequence.tokens) - len(self.task.prompt))
+        room = max(0, min(to_write, self.task.max_length - len(sequence.tokens)) - 1)
+        sequence.draft = drafter.draft()[:room] if drafter else []
+
+    def _count_predicted(self, sequence: Sequence) -> None:
+        """By the texts alone, so the counts do not depend on which drafts a step had room for."""
+        if self.task.reports_prediction:
+            shared = LCSseq.similarity(list(self.task.prediction), sequence.tokens[len(self.task.prompt) :])
+            self._accepted_predictions += shared
+            self._rejected_predictions += len(self.task.prediction) - shared
 
     def _report(self, choice: _Choice) -> None:
         if len(self._choices) == self.task.options.n:

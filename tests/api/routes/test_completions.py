@@ -20,6 +20,7 @@ def test_reply_has_openais_shape_and_defaults(api):
     assert reply["model"] == GPT2
     assert reply["choices"] == [{"index": 0, "text": " cat" * 16, "logprobs": None, "finish_reason": "length"}]
     details = {"prompt_tokens_details": {"cached_tokens": 0}}
+    details["completion_tokens_details"] = {"accepted_prediction_tokens": 0, "rejected_prediction_tokens": 0}
     assert reply["usage"] == {"prompt_tokens": 1, "completion_tokens": 16, "total_tokens": 17, **details}
     assert '": ' not in response.text
 

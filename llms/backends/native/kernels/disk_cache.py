@@ -28,10 +28,12 @@ class DiskCache(NullCache):
         self._name = f"{function.__module__.rpartition('.')[2]}.{function.__name__}"
 
     def load_overload(self, signature: Any, context: Any) -> Any:
-        context.refresh()
         try:
             data = self._path(signature, context.codegen()).read_bytes()
         except OSError:
+            _say_once(
+                logging.INFO, "Compiling kernels for this processor. That takes up to a minute, and is done once."
+            )
             return None
         checksum, payload = data[:_CHECKSUM_BYTES], data[_CHECKSUM_BYTES:]
         if hashlib.sha256(payload).digest() != checksum:
@@ -48,7 +50,10 @@ class DiskCache(NullCache):
                 (whole := Path(scratch, path.name)).write_bytes(hashlib.sha256(payload).digest() + payload)
                 whole.replace(path)
         except OSError as error:
-            _warn_once(f"Kernels cannot be kept in {path.parent} ({error.strerror}), so each start compiles them.")
+            _say_once(
+                logging.WARNING,
+                f"Kernels cannot be kept in {path.parent} ({error.strerror}), so each start compiles them.",
+            )
 
     def _path(self, signature: Any, codegen: Any) -> Path:
         key = (signature, codegen.magic_tuple(), numba.__version__, sys.implementation.cache_tag)
@@ -56,8 +61,8 @@ class DiskCache(NullCache):
 
 
 @functools.cache
-def _warn_once(message: str) -> None:
-    logger.warning("%s", message)
+def _say_once(level: int, message: str) -> None:
+    logger.log(level, "%s", message)
 
 
 @functools.cache

@@ -1,0 +1,117 @@
+"""Keeps packed weights in the user's cache, so that a later start neither packs them nor imports torch."""
+
+import contextlib
+import functools
+import hashlib
+import logging
+import os
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+
+import filelock
+
+from llms.backends import resources
+from llms.backends.native import packed_file
+from llms.backends.native.kernels.processor import LANES
+from llms.backends.native.packed import PackedDecoder
+
+logger = logging.getLogger("tabstop")
+
+_WEIGHTS, _MODEL = "weights", "model"
+# What is left free on the disk.
+_RESERVE = 2 << 30
+
+
+class PackedCache:
+    """An entry is a folder with the weights, and a link to the stored model whose deletion also ends the entry."""
+
+    def __init__(self, most_bytes: int) -> None:
+        self._root, self._most_bytes = resources.cache_folder() / "packed", most_bytes
+
+    def get(self, model: Path, family: str, precision: str, pack: Callable[[], PackedDecoder]) -> PackedDecoder:
+        entry = self._root / hashlib.sha256(os.fsencode(f"{model} {family} {precision} {LANES}")).hexdigest()[:24]
+        version = _version(model)
+        self.remove_orphans()
+        if found := self._read(entry, version):
+            resources.require_memory(found.weight_bytes, precision)
+            return found
+        decoder = pack()
+        try:
+            # The mapped copy takes the place of the one in memory, so a first start holds no more than a second.
+            return (self._write(entry, model, decoder, version) and self._read(entry, version)) or decoder
+        except OSError as error:
+            logger.warning(
+                "Packed weights cannot be kept in %s (%s), so each start packs them.", self._root, error.strerror
+            )
+            return decoder
+
+    def remove_orphans(self) -> None:
+        for entry in self._entries():
+            if (entry / _MODEL).is_symlink() and not (entry / _MODEL).exists():
+                shutil.rmtree(entry, ignore_errors=True)
+
+    def _entries(self) -> list[Path]:
+        with contextlib.suppress(OSError):
+            return [entry for entry in self._root.iterdir() if entry.is_dir()]
+        return []
+
+    def _read(self, entry: Path, version: str) -> PackedDecoder | None:
+        try:
+            with (entry / _WEIGHTS).open("rb") as file:
+                decoder = packed_file.read(file, version)
+        except OSError:
+            return None
+        except packed_file.UnusableError as reason:
+            logger.warning("The packed weights in %s are %s, so they are packed again.", entry, reason)
+            return None
+        with contextlib.suppress(OSError):
+            os.utime(entry)  # the least recently used goes first
+        return decoder
+
+    def _write(self, entry: Path, model: Path, decoder: PackedDecoder, version: str) -> bool:
+        self._root.mkdir(parents=True, exist_ok=True)
+        with filelock.FileLock(self._root / "lock"):
+            # With the lock held, any such file is from a start that was killed.
+            (partial := self._root / "partial").unlink(missing_ok=True)
+            shutil.rmtree(entry, ignore_errors=True)
+            if not self._make_room(packed_file.size(decoder)):
+                logger.info("There is no room for packed weights in %s, so each start packs them.", self._root)
+                return False
+            try:
+                with partial.open("wb") as file:
+                    packed_file.write(file, decoder, version)
+                entry.mkdir()
+                (entry / _MODEL).symlink_to(model)
+                partial.replace(entry / _WEIGHTS)
+            finally:
+                partial.unlink(missing_ok=True)
+        return True
+
+    def _make_room(self, needed: int) -> bool:
+        found = []
+        for entry in self._entries():
+            with contextlib.suppress(OSError):
+                found.append((entry.stat().st_mtime_ns, (entry / _WEIGHTS).stat().st_size, entry))
+        used = sum(size for _, size, _ in found)
+        most = min(self._most_bytes, used + shutil.disk_usage(self._root).free - _RESERVE)
+        if needed > most:
+            return False
+        for _, size, entry in sorted(found):
+            if used + needed > most:
+                shutil.rmtree(entry, ignore_errors=True)
+                used -= size
+        return True
+
+
+def _version(model: Path) -> str:
+    """Changes with the stored files, and with any code that reads or packs them."""
+    files = [(path.name, (status := path.stat()).st_size, status.st_mtime_ns) for path in sorted(model.iterdir())]
+    return hashlib.sha256(f"{files} {_source_hash()}".encode()).hexdigest()
+
+
+@functools.cache
+def _source_hash() -> str:
+    package = Path(resources.__file__).parent.parent
+    paths = (path for pattern in ("*.py", "backends/**/*.py", "store/**/*.py") for path in package.glob(pattern))
+    return hashlib.sha256(b"".join(path.read_bytes() for path in sorted(paths))).hexdigest()

@@ -1,0 +1,41 @@
+"""What to prefill while nobody waits: the prompts that each typist will probably need next."""
+
+from collections.abc import Hashable, Iterator
+
+from llms.engine.pages import PageCache
+from llms.engine.task import Task
+
+_MOST_TYPISTS = 64
+
+
+class Foresight:
+    """It keeps a list for each salt, from its latest keystroke. A list is finite, so the work ends when typing does."""
+
+    def __init__(self, cache: PageCache | None) -> None:
+        self._cache = cache
+        self._lists: dict[Hashable, Iterator[Task | None]] = {}
+
+    def __bool__(self) -> bool:
+        return bool(self._lists)
+
+    def expect_after(self, task: Task) -> None:
+        # In a cache this small, what is foreseen would push out what is needed now.
+        if not (task.foresee and self._cache) or 3 * self._cache.needed_for(len(task.prompt)) > self._cache.count:
+            return
+        self._lists.pop(task.salt, None)
+        self._lists[task.salt] = task.foresee()
+        if len(self._lists) > _MOST_TYPISTS:
+            del self._lists[next(iter(self._lists))]
+
+    def take(self) -> Task | None:
+        """Looks at one prompt, which takes a few milliseconds, and gives it unless it is cached. Typists take turns."""
+        assert self._cache
+        salt, tasks = next(iter(self._lists.items()))
+        try:
+            task = next(tasks)
+        except StopIteration:
+            del self._lists[salt]
+            return None
+        self._lists[salt] = self._lists.pop(salt)
+        is_missing = task and self._cache.match(salt, list(task.prompt), len(task.prompt))[1] < len(task.prompt)
+        return task if is_missing else None

@@ -1,0 +1,78 @@
+"""Prompts that ask a next-edit model to rewrite a region of code. Most of the reply will be a copy of that region."""
+
+import re
+
+import attrs
+
+from configs.request import MAX_KEYSTROKE_WIDTH, Priority, Request
+
+_CURSORS = re.compile(r"<\|(?:cursor|user_cursor|user_cursor_is_here)\|>")
+_START, _END = "<|editable_region_start|>", "<|editable_region_end|>"
+_SEED_MIDDLE = "<[fim-middle]>"
+# Those that Instinct's client types into a chat message.
+CHAT_MARKERS = (_START, _END, "<|user_cursor_is_here|>", "<|context_file|>", "<|snippet|>")
+
+
+def expected_reply(request: Request) -> str | None:
+    """The reply if nothing changes. None for any other kind of prompt."""
+    if request.messages:
+        return in_message(request.messages[-1]["content"])
+    if not isinstance(request.prompt, str) or request.suffix is not None or request.editor or request.continuation:
+        return None
+    for find in (_sweep, _zeta_2, _zeta):
+        if found := find(request.prompt):
+            region, written = (_CURSORS.sub("", each) for each in found)
+            return region.removeprefix(written)
+    return None
+
+
+def with_its_defaults(request: Request) -> Request:
+    """Its client needs the reply's markers, and its user is typing."""
+    options = attrs.evolve(request.options, skip_special_tokens=False)
+    if request.next_edit_temperature is not None:
+        options = attrs.evolve(options, temperature=request.next_edit_temperature)
+    priority = request.priority or (Priority.KEYSTROKE if options.width <= MAX_KEYSTROKE_WIDTH else None)
+    return attrs.evolve(request, options=options, path="", priority=priority)
+
+
+def in_message(text: str) -> str | None:
+    """Instinct answers with the bare region, and minuet's models with their tags."""
+    if text.rstrip().endswith("### Response:") and (region := _last_between(text, _START, _END)) is not None:
+        return _CURSORS.sub("", region).removeprefix("\n")
+    region = _last_between(text, "<editable_region>", "</editable_region>")
+    return f"<editable_region>{region}</editable_region>" if region and "<cursor_position/>" in region else None
+
+
+# Each gives the region, and the start of the reply if the client has written that.
+
+
+def _sweep(prompt: str) -> tuple[str, str] | None:
+    *_, current, updated = ("", *prompt.rsplit("<|file_sep|>", 2))
+    if not (current.startswith("current/") and updated.startswith("updated/")):
+        return None
+    return current.partition("\n")[2], updated.partition("\n")[2]
+
+
+def _zeta_2(prompt: str) -> tuple[str, str] | None:
+    body, has_middle, written = prompt.rpartition(_SEED_MIDDLE)
+    if not has_middle:
+        return None
+    if (
+        body.rstrip().endswith("=======")
+        and (region := _last_between(body, "<<<<<<< CURRENT\n", "=======")) is not None
+    ):
+        return f"{region}>>>>>>> UPDATED\n", written
+    start = body.rfind("<|marker_1|>")  # Zeta 2.1 numbers its blocks
+    return (body[start:], written) if start >= 0 else None
+
+
+def _zeta(prompt: str) -> tuple[str, str] | None:
+    body, has_heading, written = prompt.rpartition("### Response:")
+    region = _last_between(body, _START, _END) if has_heading else None
+    return None if region is None else (f"{_START}{region}{_END}", written.lstrip())
+
+
+def _last_between(text: str, opening: str, closing: str) -> str | None:
+    _, has_opening, rest = text.rpartition(opening)
+    inside, has_closing, _ = rest.rpartition(closing)
+    return inside if has_opening and has_closing else None

@@ -1,0 +1,55 @@
+"""What a typist's pauses are used for."""
+
+import argparse
+from pathlib import Path
+
+import pytest
+import tokenizers
+
+from llms import LLM
+from llms.engine.task import join_events
+from tests.support import checkpoints, models
+from tests.support.waiting import wait_until
+
+LINES = Path(argparse.__file__).read_text().splitlines(keepends=True)
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    tokenizer = tokenizers.Tokenizer.from_file(str(models.standin("qwen-coder") / "tokenizer.json"))
+    return checkpoints.build(
+        "qwen2", tmp_path_factory.mktemp("long") / "qwen2", tokenizer, max_position_embeddings=4096
+    )
+
+
+def rest(llm):
+    engine = llm._loaded.engine
+    wait_until(lambda: not (engine._jobs or engine._arrivals or engine._foresight))
+
+
+def type_lines(llm, first, count, **options):
+    """For the start of each line but the first: the reply, and how many tokens it prefilled beyond the last line's."""
+    for line in range(first, first + count):
+        prefix, suffix = "".join(LINES[:line]), "".join(LINES[first + count :])
+        (choice,) = join_events(list(llm.stream(prefix, suffix=suffix, max_tokens=2, temperature=0, **options)))
+        typed = len(llm.tokenizer.encode("".join(LINES[line - 2 : line])))
+        yield choice.written_ids, choice.usage.prompt_tokens - choice.usage.cached_tokens - typed
+        rest(llm)
+
+
+@pytest.mark.parametrize("first", [60, 1400])
+def test_no_keystroke_pays_for_a_moved_anchor_or_cut(folder, first):
+    with LLM.from_pretrained(folder) as llm, LLM.from_pretrained(folder, idle_prefill=False) as frugal:
+        (replies, extra), (plain_replies, plain_extra) = (
+            zip(*list(type_lines(each, first, 25))[1:], strict=True) for each in (llm, frugal)
+        )
+    assert replies == plain_replies
+    assert max(extra) <= 2
+    assert max(plain_extra) > (700 if first > 100 else 200)
+
+
+def test_idle_work_stays_within_its_salt_and_ends(folder):
+    with LLM.from_pretrained(folder) as llm:
+        list(type_lines(llm, 1400, 6, cache_salt="mine"))
+        ((_, extra),) = type_lines(llm, 1405, 1, cache_salt="theirs")
+    assert extra > 700
