@@ -115,6 +115,12 @@ class GenerationOptions:
             fallback.pop("min_confidence", None)
         return cls(**fallback | asked)
 
+    @classmethod
+    def chosen_in(cls, given: Mapping[str, Any]) -> frozenset[str]:
+        """The options that a variable sets, or that `given` sets by their own names."""
+        own = (name for name in attrs.fields_dict(cls) if given.get(name) is not None)
+        return frozenset((*own, *read_environment(cls)))
+
     def __attrs_post_init__(self) -> None:
         if any(len(stop) > MAX_STOP_LENGTH for stop in self.stop):
             raise InvalidValueError(f"A stop string may have at most {MAX_STOP_LENGTH} characters.", "stop")

@@ -103,5 +103,5 @@ class Request:
     """Otherwise it makes do with the files that have been read so far."""
     prediction: str | None = None
     """What the reply will probably be."""
-    next_edit_temperature: float | None = None
-    """Replaces that of the options, if the prompt turns out to ask for a region to be rewritten."""
+    chosen_options: frozenset[str] = frozenset({"temperature", "skip_special_tokens"})
+    """Those that the client or a variable has set. A next-edit prompt has defaults of its own for these two."""

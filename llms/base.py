@@ -373,7 +373,7 @@ class LLM:
             suffix=strict.read("suffix", suffix, str | None),
             path=strict.read("path", str(path) if isinstance(path, Path) else path, str | None) or "",
             prediction=strict.read("prediction", prediction, str | None),
-            next_edit_temperature=GenerationOptions.resolve({"temperature": 0}, options).temperature,
+            chosen_options=GenerationOptions.chosen_in(options),
             logits_processors=tuple(logits_processor or ()),
             stopping_criteria=tuple(stopping_criteria or ()),
         )

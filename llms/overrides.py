@@ -61,7 +61,11 @@ class OwnGenerate:
     def submit_inner(self, submit: Submit, request: Request) -> Stream:
         outer = self._request
         request = attrs.evolve(
-            request, priority=outer.priority, owner=outer.owner, waits_for_repository=outer.waits_for_repository
+            request,
+            chosen_options=request.chosen_options | outer.chosen_options,
+            priority=outer.priority,
+            owner=outer.owner,
+            waits_for_repository=outer.waits_for_repository,
         )
         # With another suffix, the subclass is asking something else than the client did.
         if isinstance(request.prompt, str) and request.suffix == outer.suffix:
@@ -78,7 +82,12 @@ class OwnGenerate:
         _current.set(self)
         request, began = self._request, time.monotonic()
         # Whatever differs from the family's Python defaults is spelt out, so that those cannot skew a route.
-        settled = attrs.evolve(request.options, temperature=task.options.temperature, seed=task.seed)
+        settled = attrs.evolve(
+            request.options,
+            temperature=task.options.temperature,
+            skip_special_tokens=task.options.skip_special_tokens,
+            seed=task.seed,
+        )
         options = settled.changes_from(self._defaults)
         if request.suffix is not None:
             options["suffix"] = request.suffix
@@ -90,6 +99,11 @@ class OwnGenerate:
             return
         seconds = time.monotonic() - began
         self.usage = Usage(len(task.prompt), 0, sum(lengths), task.seed, seconds, seconds)
+        self.usage = attrs.evolve(
+            self.usage,
+            accepted_prediction_tokens=sum(each.usage.accepted_prediction_tokens for each in self._inner),
+            rejected_prediction_tokens=sum(each.usage.rejected_prediction_tokens for each in self._inner),
+        )
         if len(texts) == len(self._inner) == 1:  # text may take fewer tokens than the model wrote it in
             lengths = [max(lengths[0], self._inner[0].usage.completion_tokens)]
         for index, (text, length) in enumerate(zip(texts, lengths, strict=True)):

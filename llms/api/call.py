@@ -30,6 +30,10 @@ class HTTPCall(Call, Generic[Body]):
         """They can be many, so call it off the event loop."""
         return GenerationOptions.resolve(defaults, {**self.fields, **replaced}, ignore_unknown=True)
 
+    @property
+    def chosen_options(self) -> frozenset[str]:
+        return GenerationOptions.chosen_in(self.fields)
+
 
 @attrs.frozen(eq=False)
 class Endpoint:

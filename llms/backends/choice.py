@@ -21,6 +21,8 @@ def choose_backend(
     model: StoredModel, read_decoder: Callable[[], Decoder], settings: Settings, family: str | None = None
 ) -> Backend:
     """`family` names one whose decoder depends on the stored model alone, so that its packed weights can be kept."""
+    cache = PackedCache(int(settings.packed_cache_gb * 2**30))
+    cache.remove_orphans()
     native_only, config = settings.backend == "native", model.config
     if native_only and settings.device not in ("auto", "cpu"):
         raise ModelError(f"The native backend runs only on a CPU, not on {settings.device}.")
@@ -31,7 +33,7 @@ def choose_backend(
         if settings.trust_remote_code and "auto_map" in config:
             raise NotNativeError("a model's own code")
         if device == "cpu" and settings.backend != "torch":
-            return _create_native_backend(model, read_decoder, settings, family)
+            return _create_native_backend(model, read_decoder, settings, cache, family)
         read_decoder()  # it refuses a checkpoint that torch would misread too
     except (NotNativeError, OwnCodeError) as reason:
         if native_only or (isinstance(reason, OwnCodeError) and not settings.trust_remote_code):
@@ -44,7 +46,7 @@ def choose_backend(
 
 
 def _create_native_backend(
-    model: StoredModel, read_decoder: Callable[[], Decoder], settings: Settings, family: str | None
+    model: StoredModel, read_decoder: Callable[[], Decoder], settings: Settings, cache: PackedCache, family: str | None
 ) -> Backend:
     precision = _native_precision(model, settings)
 
@@ -55,7 +57,7 @@ def _create_native_backend(
 
     if not (family and settings.packed_cache_gb):
         return NativeBackend(pack(), precision, settings)
-    decoder = PackedCache(int(settings.packed_cache_gb * 2**30)).get(model.path, family, precision.name, pack)
+    decoder = cache.get(model.path, family, precision.name, pack)
     return NativeBackend(decoder, precision, settings)
 
 

@@ -20,9 +20,9 @@ from llms.text.tokenizer import Tokenizer
 
 ANCHOR_LINES = 8
 # In characters before the cursor's line. A new anchor voids the suffix, and a new cut everything, so cuts lag more.
-ANCHOR_LAG, CUT_LAG = 80, 288
-# The tokens that are set aside for what has not settled.
-_UNSETTLED_TOKENS = 192
+ANCHOR_LAG = 80
+# For each lag of a cut, the tokens that are set aside for what has not settled. A smaller budget takes a shorter lag.
+_CUT_LAGS = {288: 192, 144: 96}
 
 # Text beyond this many characters a token of budget is never tokenised, so a huge file costs no more than a long one.
 _CHARACTERS_PER_TOKEN = 8
@@ -93,12 +93,14 @@ class Fitter:
         return tuple(reversed(kept)), spent
 
     def _end_of_prefix(self, prefix: str, budget: int, ahead: int) -> tuple[str, int]:
-        # A small budget has room to set aside only the cursor's line.
-        for lag, least, most in ((CUT_LAG - ahead, _UNSETTLED_TOKENS, budget // 3), (0, 0, budget // 2)):
+        # The smallest budgets have room to set aside only the cursor's line.
+        choices = [(lag - ahead, usual, budget // 3) for lag, usual in _CUT_LAGS.items()] + [(0, 0, budget // 2)]
+        for lag, usual, most in choices:
             end = _settled_end(prefix, lag)
             if len(recent := prefix[end:]) > budget * _CHARACTERS_PER_TOKEN:
                 continue
-            if (set_aside := max(least, (self._count(recent) // _LINE_STEP + 1) * _LINE_STEP)) <= most:
+            count = self._count(recent)
+            if (set_aside := usual if count < usual else (count // _LINE_STEP + 1) * _LINE_STEP) <= most:
                 settled, cost = self._end_of(prefix[:end], budget - set_aside)
                 return settled + recent, cost + set_aside
         return self._end_of(prefix, budget)
@@ -149,9 +151,10 @@ def _settled_end(prefix: str, lag: int) -> int:
 
 def turning_points(prefix: str) -> list[int]:
     """Each `ahead` at which one more line settles, so that the anchor or a cut may move."""
-    cursor_line = prefix.rfind("\n") + 1
-    distances = [cursor_line - at - 1 for at in range(max(0, cursor_line - CUT_LAG), cursor_line) if prefix[at] == "\n"]
-    return sorted({lag - distance for lag in (ANCHOR_LAG, CUT_LAG) for distance in distances if distance < lag})
+    lags, cursor_line = (ANCHOR_LAG, *_CUT_LAGS), prefix.rfind("\n") + 1
+    above = prefix[max(0, cursor_line - max(lags)) : cursor_line]
+    distances = [distance for distance, character in enumerate(reversed(above)) if character == "\n"]
+    return sorted({lag - distance for lag in lags for distance in distances if distance < lag})
 
 
 def anchor(prefix: str, ahead: int = 0) -> int:

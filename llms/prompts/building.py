@@ -1,8 +1,7 @@
 """From a request to its prompt, by way of the editor's steps where they apply."""
 
 import functools
-import itertools
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator, Sequence
 
 import attrs
 
@@ -97,7 +96,7 @@ class PromptBuilder:
 
         def warm_up(passages: Passages) -> Stream:
             assert self._prefiller
-            return Stream(self._prefiller, _idle_prefill(request, showing(passages)))
+            return Stream(self._prefiller, _idle_prefill(request, showing(passages).ids))
 
         shown = attrs.evolve(editor, passages=self._passages.choose(request, editor, budget, with_suffix, warm_up))
         foresee = functools.partial(self._foreseen, request, shown, budget, with_suffix)
@@ -105,21 +104,28 @@ class PromptBuilder:
 
     def _foreseen(self, request: Request, editor: Editor, budget: int, with_suffix: bool) -> Iterator[Task | None]:
         """The prompts whose cuts or anchor have moved on from the present ones."""
-        last = None
+        seen: set[Hashable] = set()
         for ahead in (0, *fitting.turning_points(str(request.prompt))):
             fitted = self._fitter.fit(request, editor, budget, with_suffix, ahead)
+            prefix = str(fitted.prompt)
             # Further ahead, the anchor depends on lines that are still to be typed.
             knows_anchor = ahead <= fitting.ANCHOR_LAG
-            places = (len(str(fitted.prompt)), len(fitted.suffix or ""), fitting.anchor(str(fitted.prompt), ahead))
-            has_moved, last = last is not None and (places != last if knows_anchor else places[0] != last[0]), places
-            if not has_moved:
+            cut, whole = len(prefix), (len(prefix), len(fitted.suffix or ""), fitting.anchor(prefix, ahead))
+            is_new = bool(seen) and (whole if knows_anchor else cut) not in seen
+            seen |= {cut, whole}
+            if not is_new:
                 yield None
                 continue
-            prompt = self._anchored(fitted, ahead)
-            if not knows_anchor and with_suffix and (markers := self.layout.markers) and not markers.suffix_first:
-                hole = self.layout.marker(markers.suffix)
-                prompt = attrs.evolve(prompt, ids=list(itertools.takewhile(hole.__ne__, prompt.ids)))
-            yield _idle_prefill(request, prompt) if 0 < len(prompt.ids) < self.context_length else None
+            ids = list(self._anchored(fitted, ahead).ids)
+            ids = ids if knows_anchor else self._before_suffix(ids)
+            yield _idle_prefill(request, ids) if 0 < len(ids) < self.context_length else None
+
+    def _before_suffix(self, ids: list[int]) -> list[int]:
+        """All of them, unless a suffix follows the prefix."""
+        markers = self.layout.markers
+        if markers and not markers.suffix_first and (hole := self.layout.marker(markers.suffix)) in ids:
+            return ids[: ids.index(hole)]
+        return ids
 
     def _anchored(self, fitted: Request, ahead: int = 0) -> Prompt:
         # A suffix that comes first stays cached by itself.
@@ -169,9 +175,9 @@ class PromptBuilder:
         return healing.heal(prompt, text, tokenizer, self.layout.document_start)
 
 
-def _idle_prefill(request: Request, prompt: Prompt) -> Task:
+def _idle_prefill(request: Request, ids: Sequence[int]) -> Task:
     return Task(
-        prompt=prompt.ids,
+        prompt=ids,
         options=GenerationOptions(max_tokens=0),
         max_tokens=0,
         seed=0,

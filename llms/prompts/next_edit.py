@@ -7,6 +7,7 @@ import attrs
 from configs.request import MAX_KEYSTROKE_WIDTH, Priority, Request
 
 _CURSORS = re.compile(r"<\|(?:cursor|user_cursor|user_cursor_is_here)\|>")
+_BLANK_OR_FENCE = re.compile(r"\s*(?:```.*\n)?")
 _START, _END = "<|editable_region_start|>", "<|editable_region_end|>"
 _SEED_MIDDLE = "<[fim-middle]>"
 # Those that Instinct's client types into a chat message.
@@ -22,15 +23,19 @@ def expected_reply(request: Request) -> str | None:
     for find in (_sweep, _zeta_2, _zeta):
         if found := find(request.prompt):
             region, written = (_CURSORS.sub("", each) for each in found)
-            return region.removeprefix(written)
+            # A file that only speaks of these markers goes on with something else.
+            if region.startswith(written) or _BLANK_OR_FENCE.fullmatch(written):
+                return region.removeprefix(written)
     return None
 
 
 def with_its_defaults(request: Request) -> Request:
     """Its client needs the reply's markers, and its user is typing."""
-    options = attrs.evolve(request.options, skip_special_tokens=False)
-    if request.next_edit_temperature is not None:
-        options = attrs.evolve(options, temperature=request.next_edit_temperature)
+    options, chosen = request.options, request.chosen_options
+    if "skip_special_tokens" not in chosen:
+        options = attrs.evolve(options, skip_special_tokens=False)
+    if not ("temperature" in chosen or options.do_sample or options.mirostat_mode):
+        options = attrs.evolve(options, temperature=0)
     priority = request.priority or (Priority.KEYSTROKE if options.width <= MAX_KEYSTROKE_WIDTH else None)
     return attrs.evolve(request, options=options, path="", priority=priority)
 
@@ -39,8 +44,8 @@ def in_message(text: str) -> str | None:
     """Instinct answers with the bare region, and minuet's models with their tags."""
     if text.rstrip().endswith("### Response:") and (region := _last_between(text, _START, _END)) is not None:
         return _CURSORS.sub("", region).removeprefix("\n")
-    region = _last_between(text, "<editable_region>", "</editable_region>")
-    return f"<editable_region>{region}</editable_region>" if region and "<cursor_position/>" in region else None
+    region = _last_between(text, "<editable_region>\n", "</editable_region>")
+    return f"<editable_region>\n{region}</editable_region>" if region and "<cursor_position/>" in region else None
 
 
 # Each gives the region, and the start of the reply if the client has written that.
@@ -63,7 +68,7 @@ def _zeta_2(prompt: str) -> tuple[str, str] | None:
     ):
         return f"{region}>>>>>>> UPDATED\n", written
     start = body.rfind("<|marker_1|>")  # Zeta 2.1 numbers its blocks
-    return (body[start:], written) if start >= 0 else None
+    return (body[start:], written) if start >= 0 and "<|marker_2|>" in body[start:] else None
 
 
 def _zeta(prompt: str) -> tuple[str, str] | None:

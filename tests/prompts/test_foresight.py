@@ -1,6 +1,7 @@
 """What a typist's pauses are used for."""
 
 import argparse
+import functools
 from pathlib import Path
 
 import pytest
@@ -37,15 +38,16 @@ def type_lines(llm, first, count, **options):
         rest(llm)
 
 
-@pytest.mark.parametrize("first", [60, 1400])
-def test_no_keystroke_pays_for_a_moved_anchor_or_cut(folder, first):
-    with LLM.from_pretrained(folder) as llm, LLM.from_pretrained(folder, idle_prefill=False) as frugal:
+@pytest.mark.parametrize(("first", "budget"), [(60, 1536), (1400, 1536), (1400, 768)])
+def test_no_keystroke_pays_for_a_moved_anchor_or_cut(folder, first, budget):
+    load = functools.partial(LLM.from_pretrained, folder, editor_context=budget)
+    with load() as llm, load(idle_prefill=False) as frugal:
         (replies, extra), (plain_replies, plain_extra) = (
             zip(*list(type_lines(each, first, 25))[1:], strict=True) for each in (llm, frugal)
         )
     assert replies == plain_replies
     assert max(extra) <= 2
-    assert max(plain_extra) > (700 if first > 100 else 200)
+    assert max(plain_extra) > (budget // 2 if first > 100 else 200)
 
 
 def test_idle_work_stays_within_its_salt_and_ends(folder):

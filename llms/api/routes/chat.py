@@ -75,9 +75,8 @@ def _request(call: HTTPCall[ChatBody]) -> Request:
     options = call.options({"max_tokens": -1}, logprobs=call.body.top_logprobs if call.body.logprobs else None)
     if options.echo:
         raise InvalidValueError("echo is not supported in chat.", "echo")
-    greedy = call.options({"temperature": 0}, logprobs=None).temperature
     prediction = call.body.predicted_text
-    return Request("", options, messages=_messages(call), prediction=prediction, next_edit_temperature=greedy)
+    return Request("", options, messages=_messages(call), prediction=prediction, chosen_options=call.chosen_options)
 
 
 def _messages(call: HTTPCall[ChatBody]) -> tuple[dict[str, str], ...]:

@@ -45,7 +45,6 @@ def requests(call: HTTPCall[Any]) -> list[Request]:
     body, options, family = call.body, call.options(DEFAULTS), call.llm.config.defaults
     # OpenAI's default of 1 is far too hot for a suggestion.
     low = call.options(DEFAULTS | {"temperature": family.get("temperature", options.temperature)}).temperature
-    greedy = call.options(DEFAULTS | {"temperature": 0}).temperature
     shared = Request(
         "",
         options,
@@ -53,7 +52,7 @@ def requests(call: HTTPCall[Any]) -> list[Request]:
         path=body.path,
         prediction=body.predicted_text,
         editor_temperature=low,
-        next_edit_temperature=greedy,
+        chosen_options=call.chosen_options,
     )
     return [attrs.evolve(shared, prompt=prompt) for prompt in body.prompts]
 

@@ -32,19 +32,21 @@ class PackedCache:
     def get(self, model: Path, family: str, precision: str, pack: Callable[[], PackedDecoder]) -> PackedDecoder:
         entry = self._root / hashlib.sha256(os.fsencode(f"{model} {family} {precision} {LANES}")).hexdigest()[:24]
         version = _version(model)
-        self.remove_orphans()
         if found := self._read(entry, version):
             resources.require_memory(found.weight_bytes, precision)
+            with contextlib.suppress(OSError):
+                self._make_room(0)  # the bound may have been lowered
             return found
         decoder = pack()
         try:
-            # The mapped copy takes the place of the one in memory, so a first start holds no more than a second.
-            return (self._write(entry, model, decoder, version) and self._read(entry, version)) or decoder
+            self._write(entry, model, decoder, version)
         except OSError as error:
             logger.warning(
                 "Packed weights cannot be kept in %s (%s), so each start packs them.", self._root, error.strerror
             )
             return decoder
+        # The mapped copy takes the place of the one in memory.
+        return self._read(entry, version) or decoder
 
     def remove_orphans(self) -> None:
         for entry in self._entries():
@@ -69,7 +71,7 @@ class PackedCache:
             os.utime(entry)  # the least recently used goes first
         return decoder
 
-    def _write(self, entry: Path, model: Path, decoder: PackedDecoder, version: str) -> bool:
+    def _write(self, entry: Path, model: Path, decoder: PackedDecoder, version: str) -> None:
         self._root.mkdir(parents=True, exist_ok=True)
         with filelock.FileLock(self._root / "lock"):
             # With the lock held, any such file is from a start that was killed.
@@ -77,7 +79,7 @@ class PackedCache:
             shutil.rmtree(entry, ignore_errors=True)
             if not self._make_room(packed_file.size(decoder)):
                 logger.info("There is no room for packed weights in %s, so each start packs them.", self._root)
-                return False
+                return
             try:
                 with partial.open("wb") as file:
                     packed_file.write(file, decoder, version)
@@ -86,7 +88,6 @@ class PackedCache:
                 partial.replace(entry / _WEIGHTS)
             finally:
                 partial.unlink(missing_ok=True)
-        return True
 
     def _make_room(self, needed: int) -> bool:
         found = []

@@ -1,6 +1,8 @@
 """Decoding in which each choice goes its own way: greedy or sampled, with `n` and `best_of`."""
 
+import itertools
 import math
+from collections.abc import Iterable
 
 import attrs
 import numpy as np
@@ -143,9 +145,18 @@ class SamplingJob(Job):
     def _count_predicted(self, sequence: Sequence) -> None:
         """By the texts alone, so the counts do not depend on which drafts a step had room for."""
         if self.task.reports_prediction:
-            shared = LCSseq.similarity(list(self.task.prediction), sequence.tokens[len(self.task.prompt) :])
+            predicted, written = map(
+                self._after_healing, (self.task.prediction, sequence.tokens[len(self.task.prompt) :])
+            )
+            shared = LCSseq.similarity(predicted, written)
             self._accepted_predictions += shared
-            self._rejected_predictions += len(self.task.prediction) - shared
+            self._rejected_predictions += len(predicted) - shared
+
+    def _after_healing(self, tokens: Iterable[int]) -> list[int]:
+        """Without those that only write again what was taken back."""
+        tokens, owed = list(tokens), len(self._tokenizer.join(self.task.taken_back))
+        ends = itertools.accumulate(len(self._tokenizer.token_bytes(token)) for token in tokens)
+        return [token for token, end in zip(tokens, ends, strict=True) if end > owed]
 
     def _report(self, choice: _Choice) -> None:
         if len(self._choices) == self.task.options.n:

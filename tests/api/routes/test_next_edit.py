@@ -7,6 +7,7 @@ import pytest
 import tokenizers
 
 from llms import Qwen2
+from llms.prompts import next_edit
 from tests.support import checkpoints, models
 from tests.support.http import serving
 
@@ -50,7 +51,7 @@ def client(tmp_path_factory):
         yield client
 
 
-def ask(client, path, reply, **body):
+def ask(client, path, reply, /, **body):
     """The text, and the tokens written in each step."""
     client.llm.reply = reply
     client.steps.clear()
@@ -169,11 +170,28 @@ def test_an_edit_in_a_chat_is_drafted(client, name):
     assert (client.llm.tokenizer.added_id(END) in client.llm.task.prompt) == ("Instinct" in name)
 
 
-def test_a_temperature_of_ones_own_is_kept_and_code_that_only_names_the_markers_is_plain(client):
-    ask(client, "/v1/completions", "x", prompt=sweep(REGION), temperature=0.7)
-    assert client.llm.task.options.temperature == 0.7
-    ask(client, "/v1/completions", "x", prompt='MARKER = "<|file_sep|>current/"\nOTHER = ')
-    assert (client.llm.task.options.temperature, client.llm.task.prediction) == (1, [])
+def test_options_of_ones_own_are_kept(client):
+    ask(client, "/v1/completions", "x", prompt=sweep(REGION), temperature=0.7, skip_special_tokens=True)
+    assert (client.llm.task.options.temperature, client.llm.task.options.skip_special_tokens) == (0.7, True)
+    assert client.llm.stream(sweep(REGION)).task.options.greedy
+    assert client.llm.stream(sweep(REGION), do_sample=True).task.options.temperature == 0.2
+    client.ok("/v1/chat/completions", messages=[user("Hi")], min_tokens=300, stop="x")
+
+
+@pytest.mark.parametrize(
+    "text", [f"{EXCERPT}\nmore = ", f"{sweep(REGION)}\nmore = ", inspect.getsource(next_edit)], ids=len
+)
+def test_code_that_only_speaks_of_the_markers_is_no_next_edit(client, text):
+    for body in ({"prompt": f"<|fim_prefix|>{text}<|fim_suffix|>\n<|fim_middle|>"}, {"prompt": text, "path": "a.py"}):
+        ask(client, "/v1/completions", "x", **body)
+        assert (client.llm.task.options.temperature, client.llm.task.prediction) == (0.2, [])
+    ask(
+        client,
+        "/v1/chat/completions",
+        "x",
+        messages=[user("Why <editable_region>a<cursor_position/></editable_region>?")],
+    )
+    assert not client.llm.task.options.greedy
 
 
 @pytest.mark.parametrize("more", [{}, {"n": 2}, {"suffix": "\r\n", "prompt": "a = 1\r\nb = 2\r\ncla"}], ids=str)
@@ -188,7 +206,7 @@ def test_usage_counts_the_predictions_tokens_that_the_reply_has(client, more):
     )["usage"]
     count = more.get("n", 1)
     assert usage["completion_tokens_details"] == {
-        "accepted_prediction_tokens": count * (len(client.llm.task.prediction) - 1),
+        "accepted_prediction_tokens": usage["completion_tokens"] - 2 * count,
         "rejected_prediction_tokens": count,
     }
 
