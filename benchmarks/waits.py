@@ -2,6 +2,7 @@
 
 import functools
 import statistics
+import sys
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -15,7 +16,6 @@ from benchmarks import models, workloads
 from benchmarks.comparison import run_in_turn, serve_peer
 from llms import LLM
 from llms.backends.resources import default_threads
-from llms.cli.launch import bentoml_command
 from tests.support import servers
 from tests.support.models import gguf, standin
 from tests.support.servers import Server
@@ -30,7 +30,7 @@ def _file() -> Path:
 
 def start(rounds: int) -> Iterator[str]:
     env = {"PYTHONDONTWRITEBYTECODE": ""}  # as an installed package has its bytecode
-    empty = bentoml_command("serve", "benchmarks.empty_service:Empty", "--host", "127.0.0.1")
+    empty = [sys.executable, "-m", "bentoml", "serve", "benchmarks.empty_service:Empty", "--host", "127.0.0.1"]
     starts: dict[str, Callable[[], Server]] = {
         "An empty BentoML service": lambda: Server(empty, env, probe="/readyz"),
         "1.5B at Q4_K_M": lambda: servers.tabstop(_file(), "--device", "auto", env=env),
@@ -108,13 +108,13 @@ def _rewrite(llm: LLM, number: int) -> dict[str, tuple[float, float]]:
         return time.perf_counter() - began
 
     prefill = seconds(sweep, max_tokens=0) / len(llm.tokenizer.encode(sweep, markers=True)) * len(ids)
-    cases = {
-        "With `prediction`": (plain, region),
-        "From a Sweep prompt": (sweep, None),
-        "With a wholly wrong `prediction`": (plain, "".join(others)),
+    without = {prompt: seconds(prompt, speculation=False) for prompt in (plain, sweep)}
+    took = {
+        "With `prediction`": (without[plain], seconds(plain, prediction=region)),
+        "From a Sweep prompt": (without[sweep], seconds(sweep)),
+        # Not against speculation off, or drafts from the reply's own tokens would hide the loss.
+        "With a wholly wrong `prediction`, against none": (seconds(plain), seconds(plain, prediction="".join(others))),
     }
-    without = functools.cache(lambda prompt: seconds(prompt, speculation=False))
-    took = {name: (without(prompt), seconds(prompt, prediction=given)) for name, (prompt, given) in cases.items()}
     return {name: (slow / quick, prefill / quick) for name, (slow, quick) in took.items()}
 
 

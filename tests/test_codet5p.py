@@ -179,6 +179,7 @@ def test_flan_t5_matches_transformers_streamed_or_not(flan):
     assert (llm.config.conventions, llm.config.model_construct_env().no_repeat_ngram_size) == ((), 0)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     "options", [{}, {"length_penalty": 2.0, "early_stopping": True}, {"length_penalty": 0.5, "early_stopping": "never"}]
 )

@@ -14,22 +14,26 @@ import llms
 from configs import strict
 from configs.settings import Settings
 from llms.store.home import require_home
-from llms.store.locations import is_local_model
 
 PROJECT = Path(llms.__file__).parent.parent
 
 # Until BentoML has its own handler, Ctrl+C should just end it, and not print a traceback from one of its imports.
-_RUN_BENTOML = (
-    "import gc; gc.set_threshold(100_000); "  # imports make many objects and little garbage
+_PREAMBLE = (
     "import signal; signal.signal(signal.SIGINT, signal.SIG_DFL); "
     "signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGINT}); "
-    "from bentoml_cli.cli import cli; cli(prog_name='bentoml')"
+    "import gc; gc.set_threshold(100_000); "  # imports make many objects and little garbage
+)
+_ALL_COMMANDS = "from bentoml_cli.cli import cli"
+# The others take a while to import.
+_SERVE_ALONE = (
+    "from bentoml_cli.serve import serve_command as cli; import bentoml; bentoml.server_context.service_type = 'cli'"
 )
 
 
 def bentoml_command(*arguments: str) -> list[str]:
+    script = f"{_PREAMBLE}{_SERVE_ALONE if arguments[0] == 'serve' else _ALL_COMMANDS}; cli(prog_name='bentoml')"
     # -P keeps the user's folder off the import path, where a file such as click.py would be run.
-    return [sys.executable, "-P", "-c", _RUN_BENTOML, *arguments]
+    return [sys.executable, "-P", "-c", script, *arguments]
 
 
 def serve(host: str, port: int, variables: Mapping[str, str]) -> NoReturn:
@@ -58,5 +62,9 @@ def _as_text(value: Any) -> str:
 def _absolute(name: str) -> str:
     """The server runs in another folder. A hub id or an alias stays as it is."""
     is_file_or_tokenizer = os.path.isfile(name) or any(Path(name).glob("*.json"))
-    is_path = name.startswith((".", "~")) or is_file_or_tokenizer or is_local_model(name)
-    return os.path.abspath(os.path.expanduser(name)) if is_path else name
+    if not (name.startswith((".", "~")) or is_file_or_tokenizer):
+        from llms.store.locations import is_local_model  # it brings the hub's client
+
+        if not is_local_model(name):
+            return name
+    return os.path.abspath(os.path.expanduser(name))

@@ -36,8 +36,8 @@ def test_on_a_scripted_backend(pages, visits, step_tokens):
     params=[
         ("qwen2", "float16"),
         ("starcoder", "int8"),
-        ("gptj", "float32"),
-        ("qwen3-many-experts", "int8"),
+        pytest.param(("gptj", "float32"), marks=pytest.mark.full),
+        pytest.param(("qwen3-many-experts", "int8"), marks=pytest.mark.full),
         ("qwen3-moe", "every GGUF type"),
         pytest.param(("qwen3-moe", "GPTQ"), marks=pytest.mark.full),
         pytest.param(("qwen2", "int4"), marks=pytest.mark.full),

@@ -259,6 +259,7 @@ def test_idle_work_runs_in_short_steps_only_while_nothing_else_waits_and_gives_u
     assert idle.rows <= 600 + 320  # only what the other request displaced is prefilled again
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(("length", "reply", "pages"), [(4065, 31, 256), (500, 300, 100)])
 def test_choices_that_barely_fit_the_cache_finish_without_thrashing(length, reply, pages):
     simulation = Simulation(pages)

@@ -38,7 +38,9 @@ def type_lines(llm, first, count, **options):
         rest(llm)
 
 
-@pytest.mark.parametrize(("first", "budget"), [(60, 1536), (1400, 1536), (1400, 768)])
+@pytest.mark.parametrize(
+    ("first", "budget"), [(1400, 768), *(pytest.param(first, 1536, marks=pytest.mark.full) for first in (60, 1400))]
+)
 def test_no_keystroke_pays_for_a_moved_anchor_or_cut(folder, first, budget):
     load = functools.partial(LLM.from_pretrained, folder, editor_context=budget)
     with load() as llm, load(idle_prefill=False) as frugal:
@@ -50,6 +52,7 @@ def test_no_keystroke_pays_for_a_moved_anchor_or_cut(folder, first, budget):
     assert max(plain_extra) > (budget // 2 if first > 100 else 200)
 
 
+@pytest.mark.full
 def test_idle_work_stays_within_its_salt_and_ends(folder):
     with LLM.from_pretrained(folder) as llm:
         list(type_lines(llm, 1400, 6, cache_salt="mine"))

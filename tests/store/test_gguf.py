@@ -157,6 +157,7 @@ def rebuilt(original, folder, **metadata):
     return Tokenizer(Checkpoint(folder).tokenizer_spec, Checkpoint(folder).tokenizer_config)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("name", "split"), [("starcoder2", "starcoder"), ("qwen2.5-coder", "qwen2"), ("deepseek-coder", "deepseek-coder")]
 )

@@ -216,6 +216,7 @@ def test_a_full_disk_leaves_nothing_behind(folder, monkeypatch):
     assert not list(bento.root().glob("tabstop-import/*"))
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("step", ["importing.copy_weights", "bento._publish", "bento.Path.rename"])
 def test_a_killed_import_leaves_no_model_and_can_be_repeated(folder, step):
     script = (
