@@ -11,7 +11,7 @@ from llms.backends.base import Backend, Output, Span
 from llms.backends.native.kernels import attention, linear, routing
 from llms.backends.native.kernels.linear import Combine
 from llms.backends.native.kernels.processor import LANES
-from llms.backends.native.memory import Activations, Arena, address, padded
+from llms.backends.native.memory import Activations, Arena, address, keep_in_memory, padded
 from llms.backends.native.mlp import MixtureWriter, MLPWriter
 from llms.backends.native.packed import PackedDecoder, PackedLayer, PackedNorm
 from llms.backends.native.pool import Pool
@@ -33,6 +33,8 @@ class NativeBackend(Backend):
         self.threads = settings.threads or resources.default_threads()
         self._arena, self._decoder, self.weight_bytes = Arena(), decoder, decoder.weight_bytes
         self._allocate_cache(settings)
+        for matrix in decoder.matrices if decoder.is_mapped else ():
+            keep_in_memory(matrix.panels)
         self._allocate_activations()
         amplitude = shape.rotary.amplitude if shape.rotary else 1.0
         self._rotary = RotaryTable(self._arena, decoder.rotary_frequencies, amplitude, self.context_length)

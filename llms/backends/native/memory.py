@@ -1,6 +1,7 @@
 """Memory that kernels reach by address."""
 
 import contextlib
+import ctypes
 import math
 import mmap
 from typing import Any
@@ -20,6 +21,11 @@ def padded(size: int, multiple: int = GROUP) -> int:
 
 def address(array: NDArray[Any]) -> int:
     return array.ctypes.data
+
+
+def keep_in_memory(array: NDArray[Any]) -> None:
+    """Where the limit on locked memory allows. Or the system may drop a mapped file's pages while nobody types."""
+    ctypes.CDLL(None).mlock(ctypes.c_void_p(address(array)), ctypes.c_size_t(array.nbytes))
 
 
 class Arena:

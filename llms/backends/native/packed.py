@@ -1,5 +1,6 @@
 """A decoder as the kernels read it. It holds only NumPy arrays, so it can be kept on disk and run without torch."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -78,6 +79,12 @@ class PackedDecoder:
     layers: Sequence[PackedLayer]
     final_norm: PackedNorm
     head: Matrix
+
+    @property
+    def matrices(self) -> list[Matrix]:
+        """All but the routers, which are small."""
+        kinds = ((*each.projections, each.output, *each.expansions, each.contraction) for each in self.layers)
+        return [*itertools.chain.from_iterable(kinds), self.head]
 
     @property
     def is_mapped(self) -> bool:

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from llms.backends.native.kernels.compiler import kernel
-from llms.backends.native.kernels.integers import int_zeros, join_nibbles, load_bits, quad_arithmetic
+from llms.backends.native.kernels.integers import join_nibbles, load_bits, quad_arithmetic
 from llms.backends.native.kernels.machine import Pointer, Record, forget_memory, pointer, switch, unrolled
 from llms.backends.native.kernels.prefetching import Lookahead, prefetch_step
 from llms.backends.native.kernels.processor import INTEGER_TILE_ROWS, LANES
@@ -61,7 +61,7 @@ def _scale_and_offset(scaling: int, bits: int, section: int, run: int) -> tuple[
 
 def block_tile(bits: int) -> Any:
     """The result is called as `tile(height, arguments)`."""
-    dot_quads, total = quad_arithmetic(bits)
+    empty_sums, dot_quads, scaled = quad_arithmetic(bits)
     quads, runs_per_group = run_length(bits) // 4, GROUP // run_length(bits)
     integer_bytes = run_length(bits) * bits // 8 * LANES
 
@@ -83,7 +83,7 @@ def block_tile(bits: int) -> Any:
     ) -> None:
         factors = pointer(inputs + row * INPUT_BYTES + GROUP, np.float32)
         with_offset = fma(offset, factors[1 + part], load(out + row * LANES))
-        store(out + row * LANES, fma(total(sums[row]) * scale, factors[0], with_offset))
+        store(out + row * LANES, fma(scaled(sums[row], scale), factors[0], with_offset))
 
     def of_height(height: int) -> Any:
         clear, add_products, add_all_scaled = (unrolled(body, height) for body in (clear_row, add_product, add_scaled))
@@ -109,7 +109,7 @@ def block_tile(bits: int) -> Any:
                 group, part = divmod(index, runs_per_group)
                 inputs = x + group * stride
                 prefetch_step(ahead, index)
-                clear(sums, int_zeros())
+                clear(sums, empty_sums())
                 add_run(sums, inputs + 4 * quads * part, words)
                 scale, offset = _scale_and_offset(scaling, bits, section, run)
                 add_all_scaled(sums, inputs, part, scale, offset, out)

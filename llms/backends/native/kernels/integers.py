@@ -11,7 +11,17 @@ from numba import types
 
 from llms.backends.native.kernels.machine import I32, call_named, instruction
 from llms.backends.native.kernels.processor import HAS_BYTE_DOT, IS_ARM, IS_X86, LANES, REGISTER_LANES
-from llms.backends.native.kernels.vector import FLOATS, INTS, floats, ints, read_vector, shuffle, spread
+from llms.backends.native.kernels.vector import (
+    FLOATS,
+    INTS,
+    ROUNDER,
+    ROUNDER_BITS,
+    floats,
+    ints,
+    read_vector,
+    shuffle,
+    spread,
+)
 
 _I8, _I16 = ir.IntType(8), ir.IntType(16)
 _PAIRS, _QUADS = ir.VectorType(_I16, 2 * LANES), ir.VectorType(_I8, 4 * LANES)
@@ -134,10 +144,12 @@ def _add_pairs(builder: Any, pairs: Any) -> Any:
     return _add_neighbours(builder, builder.sext(pairs, ir.VectorType(I32, 2 * LANES)))
 
 
-def quad_arithmetic(bits: int) -> tuple[Any, Any]:
-    """`dot_quads(quad, weights, sums)`, which is like `dot_pairs`, and `total(sums)`, which gives floats."""
+def quad_arithmetic(bits: int) -> tuple[Any, Any, Any]:
+    """`empty_sums()`; `dot_quads(quad, weights, sums)`, which is like `dot_pairs`; and `scaled(sums, scale)`."""
     # Of 32 products with 4-bit weights, each half fits 16 bits, so the second half of the way is gone only once.
     sums_in_pairs = bits == 4 and not HAS_BYTE_DOT
+    # Sums that start at the bits of `ROUNDER` are floats already, which saves converting them. Arm lacks the registers.
+    starts_at_rounder = IS_X86 and HAS_BYTE_DOT
 
     def dot_quads(builder: Any, quad: Any, weights: Any, sums: Any) -> Any:
         weights, quads = (
@@ -152,9 +164,16 @@ def quad_arithmetic(bits: int) -> tuple[Any, Any]:
             sums = builder.add(sums, _add_pairs(builder, pairs))
         return _in_registers(builder, _finish_here, INTS, sums) if IS_ARM or IS_X86 else sums
 
-    def total(builder: Any, sums: Any) -> Any:
-        return builder.sitofp(_add_pairs(builder, builder.bitcast(sums, _PAIRS)) if sums_in_pairs else sums, FLOATS)
+    def scaled(builder: Any, sums: Any, scale: Any) -> Any:
+        if not starts_at_rounder:
+            whole = _add_pairs(builder, builder.bitcast(sums, _PAIRS)) if sums_in_pairs else sums
+            return builder.fmul(builder.sitofp(whole, FLOATS), scale)
+        # A scale has at most 19 bits, so its product with `ROUNDER` is exact, and the result is the same as above.
+        excess = builder.fmul(scale, FLOATS(-ROUNDER))
+        return call_named(builder, f"llvm.fma.v{LANES}f32", FLOATS, builder.bitcast(sums, FLOATS), scale, excess)
 
-    return instruction(lambda quad, *_: (ints(quad, ints, ints), dot_quads)), instruction(
-        lambda _: (floats(ints), total)
+    return (
+        instruction(lambda: (ints(), lambda _: INTS(ROUNDER_BITS if starts_at_rounder else 0))),
+        instruction(lambda quad, *_: (ints(quad, ints, ints), dot_quads)),
+        instruction(lambda *_: (floats(ints, floats), scaled)),
     )

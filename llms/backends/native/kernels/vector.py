@@ -77,11 +77,11 @@ def _power_of_two(builder: Any, exponent: Any) -> Any:
 
 
 # Adding this leaves no room for a fraction, so the sum's low bits are the nearest whole number.
-ROUNDER = 1.5 * 2**23
+ROUNDER, ROUNDER_BITS = 1.5 * 2**23, 0x4B400000
 
 
 def _round(builder: Any, value: Any) -> Any:
-    return builder.sub(builder.bitcast(builder.fadd(value, FLOATS(ROUNDER)), INTS), INTS(0x4B400000))
+    return builder.sub(builder.bitcast(builder.fadd(value, FLOATS(ROUNDER)), INTS), INTS(ROUNDER_BITS))
 
 
 splat = _lanewise(lambda _, value: value)
