@@ -158,6 +158,7 @@ def flan():
         yield llm, checkpoints.reference(FLAN), transformers.AutoTokenizer.from_pretrained(FLAN)
 
 
+@pytest.mark.full
 def test_flan_t5_matches_transformers_streamed_or_not(flan):
     llm, reference, tokenizer = flan
     prompts = ["Translate to German: The house is small.", "Answer: what is the capital of    France?"]

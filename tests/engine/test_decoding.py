@@ -130,6 +130,7 @@ def both(exact, prompt, ours, theirs):
 ENDS_SOON = "Thanks for reading.\n\nFollow us on Twitter and Facebook."
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("prompt", "options"),
     [

@@ -124,6 +124,7 @@ KINDS = st.one_of(
 )
 
 
+@pytest.mark.full
 @settings(max_examples=50)
 @given(
     calls=st.lists(st.tuples(st.integers(0, 6), KINDS), min_size=1, max_size=5),

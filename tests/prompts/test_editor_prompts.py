@@ -163,6 +163,7 @@ def test_any_cursor_fits_the_budget_and_keeps_what_is_nearest(roomy, cursor, lim
         assert suffix.endswith("\n") or suffix == SOURCE[cursor:]
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     "text", [SOURCE[9000:12500], pytest.param(SOURCE * 2, marks=pytest.mark.full)], ids=["a short file", "5,000 lines"]
 )

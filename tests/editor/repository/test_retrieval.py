@@ -25,6 +25,7 @@ def places(passages):
             yield passage.path, next(number for number, line in lines if line.startswith(shown))
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("path", ["{}", "", "/elsewhere/asyncio/{}", "lib\\asyncio\\{}", "untitled.py"])
 @pytest.mark.parametrize("is_edited", [False, True])
 def test_the_place_of_the_cursor_is_never_retrieved(read, path, is_edited):
