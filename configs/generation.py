@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 import attrs
 
 from configs.errors import InvalidValueError
+from configs.grammars import MAX_GRAMMAR_LENGTH, Grammar, ResponseFormat, Schema, StructuredOutputs
 from configs.strict import field, read_environment, read_fields
 
 if TYPE_CHECKING:
@@ -19,6 +20,7 @@ MAX_ALTERNATIVES = 20
 # Below this, sampling picks the best token anyway, and the division starts to overflow.
 _COLDEST = 1e-5
 _CUTOFFS = ("top_k", "top_p", "min_p", "typical_p", "epsilon_cutoff", "eta_cutoff", "tfs", "top_a")
+_GRAMMARS = ("response_format", "json_schema", "grammar", "structured_outputs")
 SAMPLING = ("do_sample", "temperature", "mirostat_mode", *_CUTOFFS)
 
 
@@ -79,6 +81,12 @@ class GenerationOptions:
     early_stopping: bool | Literal["never"] = field(False, "When beam search ends, as in transformers.")
     penalty_alpha: float = field(0.0, "Above 0, contrastive search over the `top_k` (2 to 16) likeliest tokens.", 0, 1)
 
+    # Constrained output
+    response_format: ResponseFormat | None = field(None, "OpenAI's: the reply is JSON, or follows a JSON schema.")
+    json_schema: Schema | None = field(None, "The reply follows this JSON schema; `{}` is any JSON.")
+    grammar: str = field("", "The reply follows this grammar, in GBNF or Lark.", high=MAX_GRAMMAR_LENGTH)
+    structured_outputs: StructuredOutputs | None = field(None, "vLLM's: a schema, a regex, a choice or a grammar.")
+
     # Text
     logprobs: int | None = field(None, "Report logprobs, with this many alternatives a token.", 0, MAX_ALTERNATIVES)
     echo: bool = field(False, "The text and the logprobs start with the prompt.")
@@ -113,6 +121,8 @@ class GenerationOptions:
             fallback.pop("token_healing", None)
         if asked.get("num_beams", 1) > 1 or asked.get("penalty_alpha"):
             fallback.pop("min_confidence", None)
+        if any(name in asked for name in _GRAMMARS):
+            fallback = {name: value for name, value in fallback.items() if name not in _GRAMMARS}
         return cls(**fallback | asked)
 
     @classmethod
@@ -134,6 +144,8 @@ class GenerationOptions:
             self._refuse_beside("token_healing", "echo", "num_beams", "penalty_alpha")
         if self.min_confidence:
             self._refuse_beside("min_confidence", "num_beams", "penalty_alpha")
+        if grammar := self.output_grammar:
+            self._refuse_beside(grammar.option, "num_beams", "penalty_alpha")
         if self.mirostat_mode:
             self._refuse_beside("mirostat_mode", *_CUTOFFS)
         if self.num_beams > 1:
@@ -150,6 +162,20 @@ class GenerationOptions:
         for name, value in self.changes_from(GenerationOptions()).items():
             if name in others and value != harmless.get(name):
                 raise InvalidValueError(f"{option} cannot be combined with {name}.", name)
+
+    @property
+    def output_grammar(self) -> Grammar | None:
+        """What the reply must follow, whichever option says so."""
+        candidates = (
+            self.response_format and self.response_format.asked,
+            None if self.json_schema is None else Grammar("json_schema", "json_schema", self.json_schema),
+            Grammar("grammar", "grammar", self.grammar) if self.grammar else None,
+            self.structured_outputs and self.structured_outputs.asked,
+        )
+        asked = [each for each in candidates if each]
+        if len(asked) > 1:
+            raise InvalidValueError(f"{asked[0].option} cannot be combined with {asked[1].option}.", asked[1].option)
+        return asked[0] if asked else None
 
     @property
     def searches(self) -> bool:

@@ -6,6 +6,7 @@ from typing import Any
 
 import attrs
 
+from configs.chat import ChatOptions
 from configs.generation import GenerationOptions
 
 # A request for more sequences than this is a batch, whoever sends it.
@@ -90,7 +91,7 @@ class Request:
     """Where in the prompt the middle starts."""
     logits_processors: tuple[LogitsProcessor, ...] = ()
     stopping_criteria: tuple[StoppingCriterion, ...] = ()
-    messages: tuple[Mapping[str, str], ...] = ()
+    messages: tuple[Mapping[str, Any], ...] = ()
     """A conversation, each part with a `role` and its `content`. Unless `is_chat`, it has yet to become the prompt."""
     priority: Priority | None = None
     """By default an editor's request for a few suggestions is a keystroke, and any other is normal."""
@@ -105,3 +106,5 @@ class Request:
     """What the reply will probably be."""
     chosen_options: frozenset[str] = frozenset({"temperature", "skip_special_tokens"})
     """Those that the client or a variable has set. A next-edit prompt has defaults of its own for these two."""
+    chat: ChatOptions = ChatOptions()
+    """For `messages`."""

@@ -11,6 +11,11 @@ from configs.strict import field, read_environment, read_fields
 DEFAULT_MODEL = "Qwen/Qwen2.5-Coder-0.5B"
 FALLBACK_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
+# These say which model is meant, so they cannot hold for several.
+OF_ONE_MODEL = ("model", "revision", "tokenizer", "family", "base_model")
+# These cannot differ between a server's models.
+OF_THE_SERVER = ("api_key", "api_keys_file", "allowed_origins", "memory_mb", "max_queue", "max_requests_per_key")
+
 
 @attrs.frozen(kw_only=True)
 class Settings:
@@ -21,6 +26,7 @@ class Settings:
     tokenizer: str | None = field(None, "A hub id or a folder to take the tokenizer from.", path=True)
     family: str | None = field(None, "A family's name, or `module:Class`. By default the checkpoint decides.")
     fim_format: str | None = field(None, "A format for filling in the middle, or `none`. By default it is found out.")
+    chat_template: str | None = field(None, "A file with a Jinja template, in place of the model's own.", path=True)
     base_model: str | None = field(None, "A LoRA's base model, in place of the one that it names.", path=True)
     trust_remote_code: bool = field(False, "Run Python code that comes with the model.")
     device: Literal["auto", "cpu", "cuda", "mps", "xpu", "npu"] = field(
@@ -45,6 +51,8 @@ class Settings:
         32.0, "Disk for packed weights, with which a later start is quick; 0 keeps none.", 0, 2**20
     )
     cuda_graphs: bool = field(True, "On an NVIDIA GPU, record small steps and replay them.")
+    tensor_parallel: int = field(1, "The number of processes that share the model, each with its own device.", 1, 64)
+    offload: str | None = field(None, "A folder for the weights that do not fit in memory.", path=True)
     max_time: float | None = field(None, "Seconds after which any reply ends.", 0)
 
     # For the server alone
@@ -53,6 +61,10 @@ class Settings:
         None, "A file with a name and a key on each line, read again when it changes.", path=True
     )
     allowed_origins: tuple[str, ...] = field((), "Web origins that may call the server, such as https://ide.example.")
+    memory_mb: float | None = field(
+        None, "Memory for all loaded models and their KV caches; by default 80% of what is free.", 1
+    )
+    idle_unload: float | None = field(None, "Seconds after which an unused model is closed, until it is needed.", 0)
     max_queue: int = field(128, "The most open requests; one more gets 503.", 1)
     max_requests_per_key: int = field(32, "The most open requests with one key; one more gets 429.", 1)
 

@@ -104,6 +104,8 @@ def _structure_literal(value: Any, kind: Any) -> Any:
 
 
 def _structure_object(value: Any, kind: Any) -> Any:
+    if isinstance(value, kind):
+        return value
     if not isinstance(value, Mapping):
         raise TypeError
     return structure(kind, value, ignore_unknown=True)

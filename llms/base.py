@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import logging
 import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Self
@@ -15,23 +15,29 @@ import attrs
 import llms
 from configs import fim, strict, variables
 from configs.base import FimFormat, ModelConfig
+from configs.chat import ChatOptions, Message, for_template
 from configs.errors import DownloadError, InvalidValueError, ModelError, UnavailableError
 from configs.generation import GenerationOptions
 from configs.request import LogitsProcessor, Request, StoppingCriterion
 from configs.settings import DEFAULT_MODEL, FALLBACK_MODEL, Settings
 from llms.backends.base import Backend
 from llms.backends.decoder import Decoder, NotNativeError
+from llms.chat.messages import as_message
+from llms.chat.template import read_template
+from llms.engine.sharing import SharedDevices
 from llms.engine.stream import Stream
 from llms.engine.task import Occupancy, join_events
-from llms.overrides import OwnGenerate, submit_from_python
-from llms.prompts import chat, formats
+from llms.overrides import OwnGenerate, is_within_own_generate, submit_from_python
+from llms.prompts import formats
+from llms.prompts.chat import rendered
 from llms.prompts.layout import EncoderLayout, Layout
 from llms.prompts.preparer import Preparer
 from llms.store import bento, families, room
 from llms.store.checkpoint import Checkpoint, Description
 from llms.store.importing import Origin, names_of
 from llms.store.locations import is_local_model
-from llms.store.sources import Sizes, short_name
+from llms.store.names import public_name
+from llms.store.sources import Sizes
 from llms.text.filters import TextFilter
 from llms.text.tokenizer import Tokenizer
 
@@ -94,6 +100,7 @@ class LLM:
         self._tokenizer_so_far: Tokenizer | None = None
         self._loading = threading.RLock()
         self._is_loading = self._is_retired = False
+        self._shared_devices: SharedDevices | None = None
 
     # Choosing and storing a model
 
@@ -197,6 +204,10 @@ class LLM:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def share_devices(self, shared: SharedDevices) -> None:
+        """From its next load on, it takes turns with the other models that were given `shared`."""
+        self._shared_devices = shared
+
     def when_engine_dies(self, callback: Callable[[BaseException], None]) -> None:
         """Calls back if a fault outside any one request stops generation."""
         self._loaded.engine.on_death = callback
@@ -215,12 +226,11 @@ class LLM:
         logger.info("Loading %s.", stored.tag)
         checkpoint = Checkpoint(Path(stored.path))
         self._require_readable(checkpoint)
-        known = formats.known_formats([self.config, *(family.config for family in families.all_families())])
-        evidence = formats.Evidence(
-            checkpoint.has_marker, checkpoint.config["model_type"], names_of(stored, checkpoint)
-        )
+        if self.settings.chat_template:
+            checkpoint.tokenizer_config["chat_template"] = read_template(self.settings.chat_template)
+        known = self._known_formats()
         try:
-            self.config = formats.with_format(self.configure(checkpoint), evidence, known, self.settings.fim_format)
+            self.config = self.config_for_stored(stored, checkpoint)
             tokenizer = self._tokenizer_so_far = self.create_tokenizer(checkpoint)
             stop_ids = self._stop_ids(checkpoint, tokenizer)
             layout = self.create_layout(checkpoint, tokenizer)
@@ -231,7 +241,8 @@ class LLM:
             raise ModelError(f"The model is damaged: a value in its config makes no sense ({error}).") from error
         logger.info("%s runs on the %s backend, at %s.", stored.tag, backend.name, backend.precision)
         form = self.config.fim_format if layout.markers else None
-        empty, engine = layout.arrange(Request("", GenerationOptions())), Engine(backend, tokenizer)
+        empty = layout.arrange(Request("", GenerationOptions()))
+        engine = Engine(backend, tokenizer, self._shared_devices.join(backend) if self._shared_devices else None)
         preparer = Preparer(
             layout,
             stop_ids,
@@ -249,6 +260,17 @@ class LLM:
         sees_suffix = layout.fills_in_the_middle and self.settings.fim_format != fim.NO_FORMAT
         facts = ModelFacts(stored.creation_time, sees_suffix, form, isinstance(layout, EncoderLayout), stop_ids)
         return _Parts(stored, layout, facts, preparer, engine, repository)
+
+    def config_for_stored(self, stored: bentoml.Model, checkpoint: Checkpoint) -> ModelConfig:
+        """The family's config, with this checkpoint's FIM format. It loads nothing."""
+        names = names_of(stored, checkpoint)
+        evidence = formats.Evidence(checkpoint.has_marker, checkpoint.config["model_type"], names)
+        return formats.with_format(
+            self.configure(checkpoint), evidence, self._known_formats(), self.settings.fim_format
+        )
+
+    def _known_formats(self) -> list[FimFormat]:
+        return formats.known_formats([self.config, *(family.config for family in families.all_families())])
 
     def _stop_ids(self, checkpoint: Checkpoint, tokenizer: Tokenizer) -> frozenset[int]:
         # A config's ids can be wrong, so they count only if the tokenizer agrees that they are special.
@@ -269,8 +291,7 @@ class LLM:
     @property
     def name(self) -> str:
         """The hub id, or for a folder its last part: a client need not learn the server's paths."""
-        stored = self._loaded.stored
-        return short_name(stored.info.labels.get("source", stored.tag.name))
+        return public_name(self._loaded.stored)
 
     @property
     def fingerprint(self) -> str:
@@ -379,6 +400,38 @@ class LLM:
         )
         return submit_from_python(self, self.submit, request)
 
+    def chat(self, messages: Sequence[Mapping[str, Any]], **options: Any) -> dict[str, Any]:
+        """The assistant's message, in OpenAI's form, which can be appended to `messages`."""
+        stream = self.stream_chat(messages, **options)
+        if stream.task.options.n > 1:
+            raise InvalidValueError("chat gives one message; stream_chat takes an n above 1.", "n")
+        return as_message(join_events(list(stream))[0])
+
+    def stream_chat(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        *,
+        prediction: str | None = None,
+        logits_processor: Iterable[LogitsProcessor] | None = None,
+        stopping_criteria: Iterable[StoppingCriterion] | None = None,
+        **options: Any,
+    ) -> Stream:
+        """As `stream`. Events also have `reasoning` and `tool_calls`."""
+        if not (conversation := for_template(strict.read("messages", messages, tuple[Message, ...]))):
+            raise InvalidValueError("messages may not be empty.", "messages")
+        others = {name: value for name, value in options.items() if name not in attrs.fields_dict(ChatOptions)}
+        request = Request(
+            prompt="",
+            options=GenerationOptions.resolve({**self.load().config.defaults, "max_tokens": -1}, others),
+            messages=conversation,
+            chat=ChatOptions.read(options),
+            prediction=strict.read("prediction", prediction, str | None),
+            chosen_options=GenerationOptions.chosen_in(options),
+            logits_processors=tuple(logits_processor or ()),
+            stopping_criteria=tuple(stopping_criteria or ()),
+        )
+        return self.submit(request) if is_within_own_generate(self) else self.answer_request(request)
+
     def score(self, prompt: str, continuation: str, suffix: str | None = None) -> list[float]:
         """The logprob of each token of `continuation`, which is tokenised apart from the prompt."""
         prompt, continuation = strict.read("prompt", prompt, str), strict.read("continuation", continuation, str)
@@ -390,7 +443,7 @@ class LLM:
         """What a route or a command gives: the engine's events, or the strings of a subclass's own `generate`."""
         if type(self).generate is LLM.generate:
             return self.submit(request)
-        request = chat.rendered(request, self.tokenizer)
+        request = rendered(request, self.tokenizer)
         runner = OwnGenerate(self, self.generate, request, self.config.model_construct_env(), self.tokenizer)
         return Stream(runner, self.submit(request).task)
 

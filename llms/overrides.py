@@ -23,6 +23,10 @@ Submit = Callable[[Request], Stream]
 _current = contextvars.ContextVar["OwnGenerate | None"]("tabstop_own_generate", default=None)
 
 
+def is_within_own_generate(model: object) -> bool:
+    return (outer := _current.get()) is not None and outer.model is model
+
+
 def submit_from_python(model: object, submit: Submit, request: Request) -> Stream:
     """Within that model's own `generate`, the request is part of the one that is being answered."""
     outer = _current.get()
@@ -69,11 +73,12 @@ class OwnGenerate:
         )
         # With another suffix, the subclass is asking something else than the client did.
         if isinstance(request.prompt, str) and request.suffix == outer.suffix:
-            kept = {name: getattr(outer, name) for name in ("editor", "is_chat", "messages")}
+            kept = {name: getattr(outer, name) for name in ("editor", "is_chat", "messages", "chat")}
             request = attrs.evolve(
                 request, path=request.path or outer.path, prediction=request.prediction or outer.prediction, **kept
             )
         self._inner.append(stream := submit(request))
+        stream.task = attrs.evolve(stream.task, event_parser=None)  # the subclass's strings are parsed, and not these
         if self._cancelled:  # a subclass that tries again until it is content must not go on for ever
             raise GenerationError("The request was cancelled.")
         return stream

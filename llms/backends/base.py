@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import abc
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import attrs
 
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
     Rows = NDArray[np.float32] | torch.Tensor
 
-_DEFAULT_CACHE_BYTES = 2048 << 20
+DEFAULT_CACHE_BYTES = 2048 << 20
 
 
 @attrs.frozen
@@ -91,6 +91,9 @@ class Backend(abc.ABC):
     def release(self, sequence: int) -> None:  # noqa: B027
         """Forgets a sequence, which may never have run."""
 
+    def share_threads(self, pools: dict[int, Any]) -> None:  # noqa: B027
+        """Uses the pool that `pools` has for its number of threads, or leaves its own there for other models."""
+
     def close(self) -> None:  # noqa: B027
         """Stops any threads."""
 
@@ -104,7 +107,7 @@ class Backend(abc.ABC):
     ) -> None:
         """Sets `page_count` from the budget, and lowers `context_length` to what those pages hold."""
         if settings.cache_mb is None:
-            budget = default_bytes or min(_DEFAULT_CACHE_BYTES, spare_memory // 2)
+            budget = default_bytes or min(DEFAULT_CACHE_BYTES, spare_memory // 2)
         elif (budget := int(settings.cache_mb * 2**20)) > spare_memory:
             raise ModelError(f"cache_mb is {settings.cache_mb:g}, but only {spare_memory >> 20} MB of memory is spare.")
         self.page_count = budget // page_bytes

@@ -22,6 +22,7 @@ from llms.engine.sequence import Work
 from llms.engine.stream import Stream
 from llms.engine.task import Deliver, Occupancy, Task
 from llms.engine.torch_thread import TorchThread
+from llms.engine.turns import Turns
 from llms.text.tokenizer import Tokenizer
 
 logger = logging.getLogger("tabstop")
@@ -32,8 +33,10 @@ _IDLE_AFTER_SECONDS = 0.03
 class Engine:
     """`submit`, `occupancy` and `close` may be called from any thread. All else happens on the engine's own."""
 
-    def __init__(self, backend: Backend, tokenizer: Tokenizer) -> None:
-        self.backend, self.scheduler = backend, Scheduler(backend)
+    def __init__(self, backend: Backend, tokenizer: Tokenizer, turns: Turns | None = None) -> None:
+        """Engines with the same `turns` never run a step at the same time."""
+        self._turns = turns or Turns()
+        self.backend, self.scheduler = backend, Scheduler(backend, turns=self._turns)
         self.on_death: Callable[[BaseException], None] | None = None
         """Called if a fault outside any one request stops the loop."""
         self._tokenizer = tokenizer
@@ -42,6 +45,8 @@ class Engine:
         self._arrivals: list[Job] = []
         self._changed = threading.Condition()
         self._closed = False
+        self._priorities: set[Priority] = set()
+        """Those of the work that is ready to run."""
         self._busy_at = 0.0
         self._foresight = Foresight(self.scheduler.cache)
         self._foreseen: Job | None = None
@@ -62,7 +67,7 @@ class Engine:
                 raise UnavailableError("The model has been closed.")
             job = kind(next(self._numbers), task, self.scheduler, self._tokenizer, deliver)
             self._arrivals.append(job)
-            self._changed.notify()
+            self._want_turn(task.priority)
         return job
 
     @property
@@ -83,8 +88,9 @@ class Engine:
     def close(self) -> None:
         atexit.unregister(self.close)
         with self._changed:
-            self._closed = True
-            self._changed.notify()
+            if not self._closed:
+                self._closed = True
+                self._want_turn(Priority.KEYSTROKE)  # behind a busy model, idle work would never get one
         self._thread.join()
 
     def _main(self, started: threading.Event) -> None:
@@ -92,10 +98,12 @@ class Engine:
             with TorchThread(self.backend.torch_threads) as torch_thread:
                 torch_thread.set_up_if_imported()
                 started.set()
-                while self._take_arrivals():
+                while self._wait_for_work():
                     torch_thread.set_up_if_imported()
-                    if not self._rest_before_idle_work():
-                        self._step()
+                    with self._turns.take(self):
+                        self._take_arrivals()
+                        if not (self._closed or self._rest_before_idle_work()):
+                            self._step()
         except BaseException as error:
             logger.exception("The engine has stopped.")
             self._shut_down(GenerationError(f"The engine has stopped: {type(error).__name__}."))
@@ -107,16 +115,31 @@ class Engine:
     def _shut_down(self, error: Exception) -> None:
         with self._changed:
             self._closed = True
+            self._turns.claim(self, None)
         for job in (*self._jobs.values(), *self._arrivals):
             if not job.done:
                 job.deliver(error)
         self.backend.close()
 
-    def _take_arrivals(self) -> bool:
-        """Sleeps while there is nothing to do. False once the engine is closed."""
+    def _wait_for_work(self) -> bool:
+        """Sleeps while there is nothing to do, and then claims a turn. False once the engine is closed."""
         with self._changed:
             rest = self._rest_before_idle_work() if self._jobs or self._foresight else None
-            self._changed.wait_for(lambda: self._arrivals or self._closed, rest)
+            self._priorities = {job.task.priority for job in self._arrivals}
+            if rest != 0 and not self._arrivals:
+                self._turns.claim(self, None)
+                self._changed.wait_for(lambda: self._arrivals or self._closed, rest)
+            self._want_turn(Priority.IDLE, *self.scheduler.priorities)
+            return not self._closed
+
+    def _want_turn(self, *priorities: Priority) -> None:
+        """With `_changed` held."""
+        self._priorities.update(priorities)
+        self._turns.claim(self, next(each for each in Priority if each in self._priorities))
+        self._changed.notify()
+
+    def _take_arrivals(self) -> None:
+        with self._changed:
             arrivals, self._arrivals = self._arrivals, []
         for job in arrivals:
             self._busy_at = time.monotonic()
@@ -124,7 +147,6 @@ class Engine:
                 self._foreseen.cancel()  # what it has computed stays cached
             self._foresight.expect_after(job.task)
             self._start(job)
-        return not self._closed
 
     def _start(self, job: Job) -> None:
         self._jobs[job.number] = job

@@ -38,7 +38,7 @@ class Echo:
 class Reply:
     def __init__(self, task: Task, tokenizer: Tokenizer, echo: Echo) -> None:
         self._task = task
-        self._hidden_ids = tokenizer.special_ids if task.options.skip_special_tokens else frozenset()
+        self._hidden_ids = tokenizer.special_ids - task.shown_ids if task.options.skip_special_tokens else frozenset()
         self._drops_space = echo.drops_space
         self._offset = task.first_offset + len(echo.text)
         self._text = [echo.text]

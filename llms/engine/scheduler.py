@@ -5,7 +5,6 @@ A step has a budget of rows, one for each token. It is the keystrokes' turn, or 
 
 import collections
 import itertools
-import math
 import operator
 import time
 from collections.abc import Callable, Iterator
@@ -19,6 +18,7 @@ from llms.backends.base import Backend
 from llms.engine.admission import Admission
 from llms.engine.pages import PageCache
 from llms.engine.sequence import Sequence, Work, arrival, by_call, by_key, in_turns
+from llms.engine.turns import Turns
 
 # A keystroke goes first in this many steps, which is enough for a line of code. Then it counts as normal.
 KEYSTROKE_STEPS = 24
@@ -33,13 +33,14 @@ Batch = dict[Sequence, Work]
 
 
 class Scheduler:
-    def __init__(self, backend: Backend, clock: Callable[[], float] = time.monotonic) -> None:
-        self._backend, self._clock = backend, clock
+    def __init__(
+        self, backend: Backend, clock: Callable[[], float] = time.monotonic, turns: Turns | None = None
+    ) -> None:
+        self._backend, self._clock, self._turns = backend, clock, turns or Turns()
         self.cache = PageCache(backend.page_count, backend.page_size, backend.copy_page) if backend.page_count else None
         self._admission = Admission(backend, self.cache)
         self._ids = itertools.count()
         self._step = 0
-        self._typed_at = -math.inf
         self._keystroke_debt = 0
         """The rows by which keystrokes are ahead of their share."""
 
@@ -50,6 +51,10 @@ class Scheduler:
     @property
     def waiting(self) -> list[Sequence]:
         return self._admission.waiting
+
+    @property
+    def priorities(self) -> set[Priority]:
+        return {each.priority for each in (*self.running, *self.waiting)}
 
     def add(self, **fields: Any) -> Sequence:
         """Takes the fields of a `Sequence`."""
@@ -109,14 +114,14 @@ class Scheduler:
 
     @property
     def _budget(self) -> int:
-        is_typing = self._clock() - self._typed_at < TYPING_SECONDS
+        is_typing = self._clock() - self._turns.typed_at < TYPING_SECONDS
         return self._short_step if is_typing else self._backend.step_tokens
 
     # Turns
 
     def _keystrokes_turn(self, in_front: list[Sequence], others: list[Sequence]) -> Batch:
         if any(each.steps_in_front == 0 and each.remaining <= self._short_step for each in in_front):
-            self._typed_at = self._clock()
+            self._turns.typed_at = self._clock()
         batch = self._deal(in_front, self._budget)
         self._add_drafts(batch)
         self._keystroke_debt = self._keystroke_debt + self._cost(batch) if others else 0

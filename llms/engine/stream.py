@@ -74,6 +74,8 @@ class Stream:
         """For a caller with its own loop: `deliver` gets each event, or one error, on the engine's thread."""
         if self._running:
             raise RuntimeError("A stream can be read only once.")
+        if self.task.event_parser:
+            deliver = _through(self.task.event_parser(), deliver)
         self._running = self._runner.submit(self.task, deliver)
         if self._cancelled:
             self._running.cancel()
@@ -89,6 +91,10 @@ class Stream:
     def _start_for_reader(self, put: Callable[[_Item], None]) -> None:
         self.start(put)
         self._wake_reader = put
+
+
+def _through(parse: Callable[[Event], Event], deliver: Deliver) -> Deliver:
+    return lambda item: deliver(item if isinstance(item, Exception) else parse(item))
 
 
 def _unwrap(item: Event | Exception) -> Event:

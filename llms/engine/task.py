@@ -1,8 +1,10 @@
 """What goes into the engine, and what comes out."""
 
+from __future__ import annotations
+
 import sys
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Literal
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Literal
 
 import attrs
 import numpy as np
@@ -12,7 +14,19 @@ from configs.generation import GenerationOptions
 from configs.request import LogitsProcessor, Owner, Passage, Priority, StoppingCriterion
 from llms.text.filters import TextFilter
 
-FinishReason = Literal["stop", "length"]
+if TYPE_CHECKING:
+    from llguidance import LLMatcher
+
+FinishReason = Literal["stop", "length", "tool_calls"]
+
+
+@attrs.frozen
+class CompiledGrammar:
+    matcher: LLMatcher
+    """At its start. Each choice gets a copy."""
+    end_ids: frozenset[int]
+    option: str
+    """The one that asked for it."""
 
 
 @attrs.frozen(kw_only=True)
@@ -30,6 +44,11 @@ class Task:
     banned_ids: frozenset[int] = frozenset()
     bias: NDArray[np.float32] | None = None
     """An amount for each token. Tasks may share it."""
+    grammar: CompiledGrammar | None = None
+    shown_ids: frozenset[int] = frozenset()
+    """Special tokens that stay in the text, for `event_parser`."""
+    event_parser: Callable[[], Callable[[Event], Event]] | None = None
+    """Makes a function that moves thinking and tool calls out of one stream's text."""
     echo_from: int | None = None
     """The reply starts with the prompt's tokens from here on."""
     first_offset: int = 0
@@ -50,7 +69,7 @@ class Task:
     """What the reply will probably be. It changes only the speed."""
     reports_prediction: bool = False
     """The client gave it, and is told how much of it was right."""
-    foresee: Callable[[], Iterator["Task | None"]] | None = None
+    foresee: Callable[[], Iterator[Task | None]] | None = None
     """Gives the prompts that later keystrokes will probably need, the soonest first. None is a pause in the search."""
     max_time: float | None = None
     filters: Callable[[], Sequence[TextFilter]] = tuple
@@ -64,7 +83,7 @@ class Token:
     bytes: bytes
     logprob: float | None = None
     """The model's own, before any bias, penalty or temperature. None unless asked for, and for a first token."""
-    alternatives: tuple["Token", ...] = ()
+    alternatives: tuple[Token, ...] = ()
     """The likeliest tokens at this place, best first."""
     offset: int = 0
     """Characters from the start of the prompt."""
@@ -98,6 +117,13 @@ class Usage:
 
 
 @attrs.frozen
+class ToolCall:
+    id: str
+    name: str
+    arguments: Mapping[str, Any]
+
+
+@attrs.frozen
 class Event:
     """What is new in one choice. A choice's last event has its finish reason, and the very last has the usage."""
 
@@ -110,6 +136,10 @@ class Event:
     usage: Usage | None = None
     retyped_ids: tuple[int, ...] = ()
     """Tokens before `tokens` that only wrote again what healing took back."""
+    reasoning: str = ""
+    """In a chat, the model's thinking. It is not in `text`."""
+    tool_calls: tuple[ToolCall, ...] = ()
+    """In a chat, on a choice's last event."""
 
     @property
     def written_ids(self) -> list[int]:
@@ -137,6 +167,7 @@ def join_events(events: Sequence[Event]) -> list[Event]:
         attrs.evolve(
             parts[-1],
             text="".join(part.text for part in parts),
+            reasoning="".join(part.reasoning for part in parts),
             tokens=tuple(token for part in parts for token in part.tokens),
             retyped_ids=tuple(token for part in parts for token in part.retyped_ids),
         )

@@ -172,7 +172,10 @@ class PromptBuilder:
             return prompt
         tokenizer = self.layout.tokenizer
         text = request.prompt if isinstance(request.prompt, str) else tokenizer.decode(request.prompt[-32:])
-        return healing.heal(prompt, text, tokenizer, self.layout.document_start)
+        healed = healing.heal(prompt, text, tokenizer, self.layout.document_start)
+        # A grammar is text, so it cannot start inside a character.
+        is_split = tokenizer.join(healed.taken_back).decode(errors="replace").startswith("\ufffd")
+        return prompt if is_split and (request.options.output_grammar or request.chat.tools) else healed
 
 
 def _idle_prefill(request: Request, ids: Sequence[int]) -> Task:

@@ -1,37 +1,24 @@
 """Turns a conversation into a prompt, with the model's own template."""
 
-import datetime
-import functools
-import json
-import re
-from collections.abc import Mapping, Sequence
-from typing import Any, NoReturn
+from collections.abc import Mapping
+from typing import Any
 
 import attrs
-import jinja2
-import jinja2.sandbox
 
 from configs.errors import InvalidValueError
 from configs.request import Request
+from configs.strict import whole_text
+from llms.chat.template import ChatTemplate, own_source, template_of
+from llms.chat.turn import Turn
 from llms.prompts import next_edit
 from llms.text.tokenizer import Tokenizer
 
-PLAIN_TEMPLATE = (
-    "{% for message in messages %}{{ message.role | capitalize }}:\n{{ message.content }}\n\n{% endfor %}"
-    "{% if add_generation_prompt %}Assistant:\n{% endif %}"
-)
-
-
-def own_template(tokenizer: Tokenizer) -> str | None:
-    template = tokenizer.config.get("chat_template")
-    if isinstance(template, list):
-        return next((each["template"] for each in template if each["name"] == "default"), None)
-    return template or None
+_CONTINUE_HERE = "\ufdd1"  # Unicode promises that it is no character
 
 
 def end_of_turn(tokenizer: Tokenizer) -> tuple[str, ...]:
     """Stop strings, for a model that has no template and so no token that ends its turn."""
-    return () if own_template(tokenizer) else ("\n\nUser:",)
+    return () if own_source(tokenizer.config) else ("\n\nUser:",)
 
 
 def rendered(request: Request, tokenizer: Tokenizer) -> Request:
@@ -39,59 +26,79 @@ def rendered(request: Request, tokenizer: Tokenizer) -> Request:
     if not request.messages or request.is_chat:
         return request
     options = request.options
-    if options.add_bos_token is None and own_template(tokenizer):  # a template writes the start token itself
+    if options.echo:
+        raise InvalidValueError("echo is not supported in chat.", "echo")
+    if options.add_bos_token is None and own_source(tokenizer.config):  # a template writes the start token itself
         options = attrs.evolve(options, add_bos_token=False)
-    prompt = tokenizer.unescape(_render(tokenizer, request.messages))
-    return attrs.evolve(request, prompt=prompt, options=options, is_chat=True)
+    return attrs.evolve(request, prompt=tokenizer.unescape(_render(tokenizer, request)), options=options, is_chat=True)
 
 
 def with_typed_markers_escaped(request: Request, tokenizer: Tokenizer) -> Request:
     """Hooks see the plain prompt and may change it. A marker that was typed in a message must still stay text."""
-    if not any(_escaped(tokenizer, each["content"]) != each["content"] for each in request.messages):
+    if not request.messages or _escaped(tokenizer, given := _template_input(request)) == given:
         return request
-    return attrs.evolve(
-        request, prompt=tokenizer.escape_like(str(request.prompt), _render(tokenizer, request.messages))
-    )
+    return attrs.evolve(request, prompt=tokenizer.escape_like(str(request.prompt), _render(tokenizer, request)))
 
 
-def _escaped(tokenizer: Tokenizer, content: str) -> str:
-    escaped = tokenizer.escape(content)
+def expected_turn(request: Request, tokenizer: Tokenizer) -> Turn | None:
+    """What may follow a conversation's prompt. None if that is only text."""
+    if not request.messages:
+        return None
+    template, options = _template(tokenizer, request), request.chat
+    thinking, is_thinking = template.thinking, False
+    if thinking:
+        # Earlier text is the user's, and may speak of the markers.
+        begun = request.messages[-1]["content"] if options.continue_final_message else ""
+        end = str(request.prompt).rstrip()
+        is_thinking = end.endswith(thinking.opening) or begun.rfind(thinking.opening) > begun.rfind(thinking.closing)
+        thinking = None if not is_thinking and (begun or end.endswith(thinking.closing)) else thinking
+    if not (thinking or options.callable_tools):
+        return None
+    return Turn(options=options, call_format=template.call_format, thinking=thinking, is_thinking=is_thinking)
+
+
+def _template(tokenizer: Tokenizer, request: Request) -> ChatTemplate:
+    return template_of(tokenizer.config, with_tools=bool(request.chat.callable_tools))
+
+
+def _template_input(request: Request) -> dict[str, Any]:
+    options = request.chat
+    return {
+        "messages": list(request.messages),
+        # All of them whichever is chosen, so that the prompt stays cached.
+        "tools": [each.for_template() for each in options.tools] if options.callable_tools else [],
+        "variables": options.template_variables | {"documents": list(options.documents) or None},
+    }
+
+
+def _escaped(tokenizer: Tokenizer, value: Any) -> Any:
+    """Every string in it."""
+    if isinstance(value, Mapping):
+        return {_escaped(tokenizer, key): _escaped(tokenizer, each) for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        return [_escaped(tokenizer, each) for each in value]
+    if not isinstance(value, str):
+        return value
+    escaped = tokenizer.escape(whole_text(value))
     # A next-edit model may have tokens of its own for these, and none of them ends a turn.
-    for marker in next_edit.CHAT_MARKERS if escaped != content and next_edit.in_message(content) is not None else ():
+    for marker in next_edit.CHAT_MARKERS if escaped != value and next_edit.in_message(value) is not None else ():
         escaped = escaped.replace(tokenizer.escape(marker), marker)
     return escaped
 
 
-def _render(tokenizer: Tokenizer, messages: Sequence[Mapping[str, str]]) -> str:
+def _render(tokenizer: Tokenizer, request: Request) -> str:
     """A marker typed in a message comes out escaped, so that it cannot end the turn."""
-    escaped = [{**message, "content": _escaped(tokenizer, message["content"])} for message in messages]
+    options, given = request.chat, _escaped(tokenizer, _template_input(request))
     named = {role: tokenizer.named_token(role) or "" for role in ("bos_token", "eos_token", "pad_token", "unk_token")}
-    try:
-        template = _compile(own_template(tokenizer) or PLAIN_TEMPLATE)
-        return template.render(messages=escaped, add_generation_prompt=True, **named)
-    except (jinja2.TemplateError, TypeError) as error:
-        cause = "The model's chat template refuses these messages"
-        raise InvalidValueError(f"{cause}: {error}", "messages", without_input=f"{cause}.") from None
-
-
-@functools.lru_cache(8)
-def _compile(source: str) -> jinja2.Template:
-    """With the settings and helpers that transformers gives a template."""
-
-    def raise_exception(message: str) -> NoReturn:
-        raise jinja2.TemplateError(message)
-
-    def to_json(value: Any, **options: Any) -> str:
-        return json.dumps(value, **{"ensure_ascii": False, **options})
-
-    environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-    )
-    environment.filters["tojson"] = to_json
-    environment.globals |= {
-        "raise_exception": raise_exception,
-        "strftime_now": lambda form: f"{datetime.datetime.now():{form}}",
-    }
-    # `generation` blocks only mark the assistant's text for training.
-    source = re.sub(r"(\{%-?\s*)generation\b", r"\1if true", source)
-    return environment.from_string(re.sub(r"(\{%-?\s*)endgeneration\b", r"\1endif", source))
+    opens_turn = not options.continue_final_message and options.add_generation_prompt is not False
+    if options.continue_final_message:
+        given["messages"][-1]["content"] += _CONTINUE_HERE + " "  # the space shows whether the template trims
+    variables = named | given["variables"] | {"add_generation_prompt": opens_turn}
+    prompt = _template(tokenizer, request).render(given["messages"], given["tools"], variables)
+    if not options.continue_final_message:
+        return prompt
+    before, found, after = prompt.rpartition(_CONTINUE_HERE)
+    if not found:
+        message = "The model's chat template leaves the last message out, so it cannot be continued."
+        raise InvalidValueError(message, "continue_final_message")
+    return before if after.startswith(" ") else before.rstrip()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import threading
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Protocol
 
@@ -14,8 +15,10 @@ from configs.errors import InvalidValueError
 from configs.generation import GenerationOptions
 from configs.request import MAX_KEYSTROKE_WIDTH, LogitsProcessor, Priority, Request
 from configs.settings import Settings
+from llms.chat.parsing import EventParser
+from llms.chat.turn import Turn
 from llms.engine.stream import Runner
-from llms.engine.task import Task
+from llms.engine.task import CompiledGrammar, Task
 from llms.prompts import chat, editor_requests, limits, next_edit
 from llms.prompts.building import PromptBuilder
 from llms.prompts.client_layouts import ClientLayouts
@@ -26,6 +29,7 @@ from llms.text.filters import BlankLines, StopStrings, TextFilter
 
 if TYPE_CHECKING:
     from llms.editor.repository import Repository
+    from llms.prompts.grammars import GrammarCompiler
 
 
 class Hooks(Protocol):
@@ -61,6 +65,8 @@ class Preparer:
         self._client_layouts = ClientLayouts(layout, formats, is_order_assumed)
         self._builder = PromptBuilder(layout, editor_context, context_length, prefiller)
         self._rules = TokenRules(layout.tokenizer, stop_ids)
+        self._stop_ids, self._making_compiler = stop_ids, threading.Lock()
+        self._compiler: GrammarCompiler | None = None
 
     def prepare(self, request: Request, hooks: Hooks) -> Task:
         sent = chat.rendered(request, self._tokenizer)
@@ -80,6 +86,8 @@ class Preparer:
 
         options, echo_from = request.options, _echo_from(request, prompt)
         room = limits.reply_room(prompt, options, self._context_length)
+        turn = chat.expected_turn(request, self._tokenizer)
+        grammar = self._grammar(options, turn, prompt)
         text_starts_at = len(prompt.ids) if echo_from is None else echo_from
         return Task(
             prompt=prompt.ids,
@@ -98,16 +106,21 @@ class Preparer:
             stop_ids=self._rules.stop_ids(options, prompt),
             banned_ids=self._rules.banned_ids(options),
             bias=self._rules.bias(options),
+            grammar=grammar,
+            shown_ids=self._tokenizer.special_ids.intersection(
+                map(self._tokenizer.added_id, turn.markers if turn else ())
+            ),
+            event_parser=functools.partial(EventParser, turn) if turn else None,
             echo_from=echo_from,
             first_offset=self._first_offset(sent),
-            starts_text=not prompt.taken_back and text_starts_at <= prompt.lead,
+            starts_text=not (prompt.taken_back or grammar) and text_starts_at <= prompt.lead,
             priority=_priority(request),
             owner=request.owner,
             speculation=self._settings.speculation,
             prediction=self._prediction(request, prompt, unchanged),
             reports_prediction=request.prediction is not None,
             foresee=prompt.foresee if self._settings.idle_prefill else None,
-            filters=functools.partial(self._filters, request, prompt, hooks),
+            filters=functools.partial(self._filters, request, prompt, hooks, is_constrained=grammar is not None),
             logits_processors=(*hooks.logits_processors(options), *request.logits_processors),
             stopping_criteria=request.stopping_criteria,
         )
@@ -125,6 +138,19 @@ class Preparer:
                 self._repository.wait_until_read()
             passages = self._repository.passages(str(request.prompt), request.suffix or "", editor.path)
         return attrs.evolve(request, editor=attrs.evolve(editor, passages=passages))
+
+    def _grammar(self, options: GenerationOptions, turn: Turn | None, prompt: Prompt) -> CompiledGrammar | None:
+        if not ((asked := options.output_grammar) or (turn and turn.constrains_calls)):
+            return None
+        if options.searches:
+            raise InvalidValueError(
+                "An enforced tool call cannot be combined with num_beams or penalty_alpha.", "tools"
+            )
+        from llms.prompts.grammars import GrammarCompiler
+
+        with self._making_compiler:
+            self._compiler = self._compiler or GrammarCompiler(self._tokenizer, self._stop_ids)
+        return self._compiler.compile(asked, turn, healed=self._tokenizer.join(prompt.taken_back).decode())
 
     def _prediction(self, request: Request, prompt: Prompt, unchanged: str | None) -> list[int]:
         """As the model would write it, after the word that healing took back."""
@@ -144,15 +170,16 @@ class Preparer:
             return 0
         return len(sent.prompt if isinstance(sent.prompt, str) else self._tokenizer.decode(sent.prompt))
 
-    def _filters(self, request: Request, prompt: Prompt, hooks: Hooks) -> list[TextFilter]:
-        """New ones for one reply, in the order in which they act."""
+    def _filters(self, request: Request, prompt: Prompt, hooks: Hooks, is_constrained: bool) -> list[TextFilter]:
+        """New ones for one reply, in the order in which they act. Clean-up would cut a constrained reply short."""
         options = request.options
-        stops = (*options.stop, *(chat.end_of_turn(self._tokenizer) if request.is_chat else ()))
+        ends_turn = request.is_chat and not options.output_grammar
+        stops = (*options.stop, *(chat.end_of_turn(self._tokenizer) if ends_turn else ()))
         chain = (
             hooks.postprocess(options),
             StopStrings(stops) if stops else None,
-            BlankLines() if options.stop_at_blank_line else None,
-            *prompt.endings(),
+            BlankLines() if options.stop_at_blank_line and not is_constrained else None,
+            *(() if is_constrained else prompt.endings()),
         )
         return [each for each in chain if isinstance(each, TextFilter)]
 

@@ -6,7 +6,7 @@ from starlette.responses import Response
 from configs.strict import field
 from llms.api.call import Endpoint, HTTPCall
 from llms.api.responses import JSONResponse, LargeJSONResponse
-from llms.prompts import chat
+from llms.chat.template import template_of
 from llms.prompts.token_rules import check_ids
 
 
@@ -49,7 +49,7 @@ async def describe(call: HTTPCall[None]) -> Response:
     tokens = {role: tokenizer.named_token(role) for role in ("eos_token", "bos_token", "pad_token")}
     # GPT-2's tokenizer names no end token, and only the model's config does.
     tokens["eos_token"] = tokens["eos_token"] or tokenizer.decode(sorted(call.llm.model_facts.stop_ids)[:1]) or None
-    return JSONResponse(tokens | {"chat_template": chat.own_template(tokenizer) or chat.PLAIN_TEMPLATE})
+    return JSONResponse(tokens | {"chat_template": template_of(tokenizer.config).source})
 
 
 ENDPOINTS = (

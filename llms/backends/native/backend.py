@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -26,6 +27,7 @@ class NativeBackend(Backend):
     # Enough rows to keep the arithmetic busy, and few enough that a new keystroke soon gets its turn.
     step_tokens = 96
     cheap_tokens = 12
+    _owns_pool = True
 
     def __init__(self, decoder: PackedDecoder, precision: Precision, settings: Settings) -> None:
         self.shape = shape = decoder.shape
@@ -156,5 +158,13 @@ class NativeBackend(Backend):
     def copy_page(self, source: int, target: int) -> None:
         self.cache[:, target] = self.cache[:, source]
 
+    def share_threads(self, pools: dict[int, Any]) -> None:
+        own, self._pool = self._pool, pools.setdefault(self.threads, self._pool)
+        self._owns_pool = False
+        if own is not self._pool:
+            self._pool.reserve(own.scratch_bytes)
+            own.close()
+
     def close(self) -> None:
-        self._pool.close()
+        if self._owns_pool:
+            self._pool.close()

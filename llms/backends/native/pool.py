@@ -11,33 +11,44 @@ from llms.backends.native.memory import Arena, address
 
 
 class Pool:
-    """`threads` counts the caller of `run`. Only one thread at a time may call it."""
+    """`threads` counts the caller of `run`. Callers take turns."""
 
     def __init__(self, threads: int, scratch_bytes: int) -> None:
-        self._arena = Arena()
-        self._board = address(self._arena.zeros((BOARD_CELLS,), np.int64))
-        self._scratch, *theirs = (address(self._arena.zeros((scratch_bytes,), np.uint8)) for _ in range(threads))
-        self._closed = False
-        self._alarms = [threading.Event() for _ in theirs]
-        self._helpers = [
-            threading.Thread(target=self._help, args=own, name="tabstop-kernels", daemon=True)
-            for own in zip(self._alarms, theirs, strict=True)
-        ]
+        self.threads, self._in_use = threads, threading.Lock()
         help_out.compile("(int64, int64)")
-        for helper in self._helpers:
-            helper.start()
+        self._start(scratch_bytes)
 
     def run(self, stages: NDArray[Any], rows: int) -> None:
-        for alarm in self._alarms:
-            if not alarm.is_set():
-                alarm.set()
-        run_stages(self._board, address(stages), rows, self._scratch)
+        with self._in_use:
+            for alarm in self._alarms:
+                if not alarm.is_set():
+                    alarm.set()
+            run_stages(self._board, address(stages), rows, self._scratch)
+
+    def reserve(self, scratch_bytes: int) -> None:
+        """For another model that is to use these threads."""
+        with self._in_use:
+            if scratch_bytes > self.scratch_bytes:
+                self.close()
+                self._start(scratch_bytes)
 
     def close(self) -> None:
         self._closed = True
         for alarm, helper in zip(self._alarms, self._helpers, strict=True):
             alarm.set()
             helper.join()
+
+    def _start(self, scratch_bytes: int) -> None:
+        self.scratch_bytes, self._arena, self._closed = scratch_bytes, Arena(), False
+        self._board = address(self._arena.zeros((BOARD_CELLS,), np.int64))
+        self._scratch, *theirs = (address(self._arena.zeros((scratch_bytes,), np.uint8)) for _ in range(self.threads))
+        self._alarms = [threading.Event() for _ in theirs]
+        self._helpers = [
+            threading.Thread(target=self._help, args=own, name="tabstop-kernels", daemon=True)
+            for own in zip(self._alarms, theirs, strict=True)
+        ]
+        for helper in self._helpers:
+            helper.start()
 
     def _help(self, alarm: threading.Event, scratch: int) -> None:
         while not self._closed:

@@ -5,10 +5,10 @@ import math
 from collections.abc import Iterable
 
 import attrs
-import numpy as np
 from rapidfuzz.distance import LCSseq
 
 from configs.request import Priority
+from llms.engine.constraints import Constraint, new_constraint, restricted
 from llms.engine.drafting import Drafter
 from llms.engine.jobs.base import Job, require_finite
 from llms.engine.reply import Reply
@@ -24,6 +24,7 @@ class _Choice:
     index: int
     sampler: Sampler
     reply: Reply
+    constraint: Constraint
     drafter: Drafter | None
 
 
@@ -35,7 +36,7 @@ class SamplingJob(Job):
         self._speculates = self.task.speculation and self._scheduler.cache is not None
         self._remembered = self._last_suggestion() if self._speculates else []
         if self._speculates and self.task.options.width == 1:
-            self._propose(self._sequences[0], self._new_drafter())
+            self._propose(self._sequences[0], self._new_drafter().draft())
 
     def _last_suggestion(self) -> list[int]:
         """If the user typed its start, the cache holds its rest. Or else the healed word probably starts as it did."""
@@ -77,6 +78,7 @@ class SamplingJob(Job):
                 index,
                 Sampler(options),
                 self._new_reply(),
+                new_constraint(self.task, self._tokenizer),
                 self._new_drafter() if self._speculates else None,
             )
             for index in range(options.best_of or options.n)
@@ -97,7 +99,7 @@ class SamplingJob(Job):
                 break
             self._report(choice)
             if sequence.tokens[-1] != guess:
-                self._propose(sequence, choice.drafter)
+                self._propose(sequence, choice.constraint.improve(choice.drafter.draft()) if choice.drafter else [])
                 return
         del self._live[sequence]
         self._count_predicted(sequence)
@@ -106,18 +108,19 @@ class SamplingJob(Job):
 
     def _write(self, sequence: Sequence, choice: _Choice, row: Row) -> None:
         reply, scores = choice.reply, self._adjust(row, sequence.tokens, choice.reply.length)
-        if reply.owed:
-            scores = self._agreeing(scores, row, reply.owed)
+        if choice.constraint.is_active:
+            scores = restricted(scores, row, choice.constraint.allowed())
         token = choice.sampler.choose(
             scores, uniform(self.task.seed, choice.index, len(sequence.tokens) - len(self.task.prompt))
         )
         sequence.tokens.append(token)
+        choice.constraint.accept(token)
         if choice.drafter:
             choice.drafter.observe(token)
         before = reply.length
         reply.add(self._describe(token, row), self._probability(token, row, reply.owed))
         self._completion_tokens += reply.length - before
-        if self._meets_criteria(sequence.tokens, scores):
+        if self._meets_criteria(sequence.tokens, scores) or choice.constraint.has_ended:
             reply.finish("stop")
         if len(sequence.tokens) >= self.task.max_length:
             reply.finish("length")
@@ -131,16 +134,10 @@ class SamplingJob(Job):
         rivals = Row(row.values[self._tokenizer.starting_with(owed) or [token]])
         return math.exp(min(0.0, float(row.values[token]) - rivals.normaliser))
 
-    def _agreeing(self, scores: Row, row: Row, owed: bytes) -> Row:
-        """Leaves only the tokens that agree with what the user typed. If bans leave none of those, the bans yield."""
-        allowed, kept = np.array(self._tokenizer.agreeing_with(owed)), np.full_like(row.values, -math.inf)
-        kept[allowed] = (scores if scores.values[allowed].max() > -math.inf else row).values[allowed]
-        return row.with_values(kept)
-
-    def _propose(self, sequence: Sequence, drafter: Drafter | None) -> None:
+    def _propose(self, sequence: Sequence, draft: list[int]) -> None:
         to_write = self.task.max_tokens + len(self.task.taken_back) - (len(sequence.tokens) - len(self.task.prompt))
         room = max(0, min(to_write, self.task.max_length - len(sequence.tokens)) - 1)
-        sequence.draft = drafter.draft()[:room] if drafter else []
+        sequence.draft = draft[:room]
 
     def _count_predicted(self, sequence: Sequence) -> None:
         """By the texts alone, so the counts do not depend on which drafts a step had room for."""

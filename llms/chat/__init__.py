@@ -1,0 +1,1 @@
+"""What knows about conversations: chat templates, the formats of tool calls, and thinking."""

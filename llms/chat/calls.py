@@ -1,0 +1,193 @@
+"""The formats in which models write a tool call. Each can read a call, and write the grammar of one."""
+
+import abc
+import json
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import attrs
+
+from configs.chat import Function
+from configs.grammars import ANY_OBJECT, Schema
+from llms.chat import tagged_arguments
+from llms.chat.rules import Rules
+
+# A tool's name, and the arguments.
+Call = tuple[str, Mapping[str, Any]]
+Tools = Mapping[str, Function]
+
+_SPACE = re.compile(r"\s*")
+_NO_ARGUMENTS: Schema = {"type": "object", "additionalProperties": False}
+
+
+@attrs.frozen(kw_only=True)
+class CallFormat(abc.ABC):
+    name: str
+    signature: str
+    """A pattern for how a template writes a call of the tool `probe`."""
+    opening: str
+    starts_reply: bool = False
+    """A call is the whole reply, and its opening means nothing anywhere else."""
+    markers: tuple[str, ...] = ()
+    """Some tokenizers have these as special tokens."""
+    separator: str = ""
+    has_short_ids: bool = False
+    """Its templates refuse an id that is not nine letters and digits."""
+
+    @abc.abstractmethod
+    def read(self, text: str, start: int, tools: Tools) -> tuple[list[Call], int]:
+        """The calls that open at `start`, and where they end. Raises ValueError if they are broken."""
+
+    @abc.abstractmethod
+    def _after_opening(self, rules: Rules, name: str, schema: Schema) -> str:
+        """The grammar of the rest of one call."""
+
+    def opening_rule(self, rules: Rules) -> str:
+        return rules.marker(self.opening)
+
+    def grammar(self, rules: Rules, schemas: Mapping[str, Schema], several: bool) -> str:
+        """Of all that follows the first opening."""
+        call = rules.one_of(self._after_opening(rules, name, schema) for name, schema in schemas.items())
+        if not several or self.starts_reply:
+            return call
+        return f"{call} ({rules.text(self.separator)} {self.opening_rule(rules)} {call})*"
+
+
+class _TaggedJSON(CallFormat):
+    """`<tool_call>{"name": ..., "arguments": ...}</tool_call>`"""
+
+    def read(self, text: str, start: int, tools: Tools) -> tuple[list[Call], int]:
+        value, end = _read_json(text, start + len(self.opening))
+        return [_named(value)], _skip(text, end, "</tool_call>")
+
+    def _after_opening(self, rules: Rules, name: str, schema: Schema) -> str:
+        head, tail = rules.text(f'\n{{"name": "{name}", "arguments": '), rules.text("}\n")
+        return f"{head} {rules.json(schema)} {tail} {rules.marker('</tool_call>')}"
+
+
+class _TaggedParameters(CallFormat):
+    """`<tool_call><function=NAME><parameter=KEY>VALUE</parameter></function></tool_call>`"""
+
+    _FUNCTION = re.compile(r"\s*<function=([^>\n]+)>")
+
+    def read(self, text: str, start: int, tools: Tools) -> tuple[list[Call], int]:
+        if not (found := self._FUNCTION.match(text, start + len(self.opening))):
+            raise ValueError("no function")
+        schema = tools[found[1]].parameters if found[1] in tools else None
+        arguments, end = tagged_arguments.read(text, found.end(), schema or {})
+        return [_named({"name": found[1], "arguments": arguments})], _skip(text, end, "</tool_call>")
+
+    def _after_opening(self, rules: Rules, name: str, schema: Schema) -> str:
+        head, tail = rules.text(f"\n<function={name}>\n"), rules.text("</function>\n")
+        return f"{head} {tagged_arguments.grammar(rules, schema)} {tail} {rules.marker('</tool_call>')}"
+
+
+class _BareJSON(CallFormat):
+    """`{"name": ..., "parameters": ...}`"""
+
+    def read(self, text: str, start: int, tools: Tools) -> tuple[list[Call], int]:
+        value, end = _read_json(text, start)
+        if (call := _named(value))[0] not in tools:
+            raise ValueError("JSON that is no call")
+        return [call], _skip(text, end, ";")
+
+    def _after_opening(self, rules: Rules, name: str, schema: Schema) -> str:
+        head = rules.text(f'"name": "{name}", "parameters": ')
+        return f"{head} {rules.json(schema)} {rules.text('}')}"
+
+
+class _NameThenJSON(CallFormat):
+    """`[TOOL_CALLS]NAME[ARGS]{...}`. Some models write an id before `[ARGS]`."""
+
+    _NAME = re.compile(r"([^\s\[]+)(?:\[CALL_ID\]\w*)?\[ARGS\]")
+
+    def read(self, text: str, start: int, tools: Tools) -> tuple[list[Call], int]:
+        if not (found := self._NAME.match(text, start + len(self.opening))):
+            raise ValueError("no name")
+        arguments, end = _read_json(text, found.end())
+        return [_named({"name": found[1], "arguments": arguments})], end
+
+    def _after_opening(self, rules: Rules, name: str, schema: Schema) -> str:
+        call_id = f"({rules.marker('[CALL_ID]')} /[a-zA-Z0-9]{{9}}/)?"
+        return f"{rules.text(name)} {call_id} {rules.marker('[ARGS]')} {rules.json(schema)}"
+
+
+class _JSONArray(CallFormat):
+    """`[TOOL_CALLS][{"name": ..., "arguments": ...}, ...]`"""
+
+    def read(self, text: str, start: int, tools: Tools) -> tuple[list[Call], int]:
+        values, end = _read_json(text, start + len(self.opening))
+        if not (values and isinstance(values, list)):
+            raise ValueError("no array")
+        return list(map(_named, values)), end
+
+    def _after_opening(self, rules: Rules, name: str, schema: Schema) -> str:
+        head, call_id = rules.text(f'{{"name": "{name}", "arguments": '), '/, "id": "[a-zA-Z0-9]{9}"/?'
+        return f"{head} {rules.json(schema)} {call_id} {rules.text('}')}"
+
+    def grammar(self, rules: Rules, schemas: Mapping[str, Schema], several: bool) -> str:
+        call = super().grammar(rules, schemas, several=False)
+        more = f"({rules.text(', ')} {call})*" if several else ""
+        return rf"/ ?\[/ {call} {more} {rules.text(']')}"
+
+
+_TAGS = ("<tool_call>", "</tool_call>")
+_MISTRALS = ("[TOOL_CALLS]", "[ARGS]", "[CALL_ID]")
+
+QWEN = _TaggedJSON(
+    name="qwen",
+    signature=r'<tool_call>\s*\{"name": "probe", "arguments"',
+    opening=_TAGS[0],
+    markers=_TAGS,
+    separator="\n",
+)
+FORMATS: Sequence[CallFormat] = (
+    QWEN,
+    _TaggedParameters(
+        name="qwen-coder", signature=r"<tool_call>\s*<function=probe>", opening=_TAGS[0], markers=_TAGS, separator="\n"
+    ),
+    _NameThenJSON(
+        name="mistral", signature=r"\[TOOL_CALLS\]probe\[", opening=_MISTRALS[0], markers=_MISTRALS, has_short_ids=True
+    ),
+    _JSONArray(
+        name="mistral-array",
+        signature=r'\[TOOL_CALLS\] ?\[\{"name": "probe"',
+        opening=_MISTRALS[0],
+        markers=_MISTRALS,
+        has_short_ids=True,
+    ),
+    _BareJSON(name="llama3", signature=r'\{"name": "probe", "parameters": \{"x"', opening="{", starts_reply=True),
+)
+
+
+def schema_of_arguments(function: Function, is_enforced: bool) -> Schema:
+    """Arguments that a schema does not name are left out, where that cannot make it unsatisfiable."""
+    schema = function.parameters
+    if not is_enforced:
+        return ANY_OBJECT
+    if not schema:
+        return _NO_ARGUMENTS
+    return {**(_NO_ARGUMENTS if tagged_arguments.is_flat(schema) and "properties" in schema else ANY_OBJECT), **schema}
+
+
+def _read_json(text: str, start: int) -> tuple[Any, int]:
+    # Models write raw line breaks in strings.
+    return json.JSONDecoder(strict=False).raw_decode(text, _skip(text, start))
+
+
+def _skip(text: str, start: int, closing: str = "") -> int:
+    """Past whitespace, and the closing marker if the model wrote it."""
+    space = _SPACE.match(text, start)
+    end = space.end() if space else start
+    return end + len(closing) if text.startswith(closing, end) else start
+
+
+def _named(value: Any) -> Call:
+    if not (isinstance(value, dict) and isinstance(value.get("name"), str)):
+        raise ValueError("no name")
+    arguments = value.get("arguments", value.get("parameters", {}))
+    if not isinstance(arguments := json.loads(arguments) if isinstance(arguments, str) else arguments, dict):
+        raise ValueError("no arguments")
+    json.dumps(arguments, allow_nan=False)  # Python reads NaN, and no client would
+    return value["name"], arguments

@@ -1,0 +1,42 @@
+"""Tools for a template that has no place for them: they become ordinary messages, with calls in Qwen's format."""
+
+import itertools
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+INSTRUCTIONS = """You can call these tools:
+{tools}
+
+To call one, write this, and wait for its result:
+<tool_call>
+{{"name": "NAME", "arguments": {{...}}}}
+</tool_call>"""
+
+Json = Mapping[str, Any]
+
+
+def as_plain_messages(messages: Sequence[Json], tools: Sequence[Json]) -> list[Json]:
+    plain: list[Json] = []
+    for are_results, run in itertools.groupby(messages, lambda message: message["role"] == "tool"):
+        if are_results:  # one turn, since many templates insist that the roles alternate
+            results = (f"<tool_response>\n{each['content']}\n</tool_response>" for each in run)
+            plain.append({"role": "user", "content": "\n".join(results)})
+        else:
+            plain += map(_with_calls_in_content, run)
+    if tools:
+        # Not every template takes a system message, so the first one gets them, whoever's it is.
+        first, listed = plain[0], "\n".join(_json(each["function"]) for each in tools)
+        parts = (first["content"], INSTRUCTIONS.format(tools=listed))
+        plain[0] = {**first, "content": "\n\n".join(parts if first["role"] == "system" else reversed(parts))}
+    return plain
+
+
+def _with_calls_in_content(message: Json) -> Json:
+    calls = (f"<tool_call>\n{_json(each['function'])}\n</tool_call>" for each in message.get("tool_calls", ()))
+    others = {name: value for name, value in message.items() if name != "tool_calls"}
+    return others | {"content": "\n".join(filter(None, (message["content"], *calls)))}
+
+
+def _json(value: Json) -> str:
+    return json.dumps(value, ensure_ascii=False)

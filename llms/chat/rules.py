@@ -1,0 +1,61 @@
+"""Writes a grammar in llguidance's dialect of Lark, from text, markers and other grammars."""
+
+import json
+from collections.abc import Iterable
+from typing import Any
+
+from configs.grammars import Schema
+from llms.text.tokenizer import Tokenizer
+
+# Without a bound, a model that may not write what it wants writes whitespace for ever.
+_JSON_WHITESPACE = r"[ \t]|\n[ \t]{0,40}"
+_ANY_TEXT = "/(?s:.*)/"
+
+
+class Rules:
+    """Each method gives an expression, for use in another or as the start."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        self._rules: list[str] = []
+        self._inner: list[dict[str, Any]] = []
+
+    def text(self, text: str) -> str:
+        return json.dumps(text) if text else ""
+
+    def marker(self, spelling: str) -> str:
+        """To a grammar, a special token is not its spelling."""
+        token = self._tokenizer.added_id(spelling)
+        return f"<[{token}]>" if token in self._tokenizer.special_ids else self.text(spelling)
+
+    def any_text(self) -> str:
+        return _ANY_TEXT
+
+    def text_up_to(self, spelling: str) -> str:
+        """Anything, up to and including the marker's first occurrence."""
+        marker = self.marker(spelling)
+        return f"{_ANY_TEXT} {marker}" if marker.startswith("<") else self._rule(f"{_ANY_TEXT} {marker}", "[lazy]")
+
+    def one_of(self, choices: Iterable[str]) -> str:
+        return self._rule(" | ".join(choices))
+
+    def json(self, schema: Schema) -> str:
+        return self._embed(json_schema={"x-guidance": {"whitespace_pattern": _JSON_WHITESPACE}, **schema})
+
+    def lark(self, source: str) -> str:
+        return self._embed(lark_grammar=source)
+
+    def starting_with(self, start: str) -> str:
+        """The whole grammar, as llguidance takes it."""
+        outer = "\n".join([f"start: {start}", *self._rules])
+        return json.dumps({"grammars": [{"lark_grammar": outer}, *self._inner]}, separators=(",", ":"))
+
+    def _rule(self, expression: str, options: str = "") -> str:
+        name = f"rule_{len(self._rules)}"
+        self._rules.append(f"{name}{options}: {expression}")
+        return name
+
+    def _embed(self, **grammar: Any) -> str:
+        name = f"inner_{len(self._inner)}"
+        self._inner.append({"name": name, **grammar})
+        return f"@{name}"

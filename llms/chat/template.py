@@ -1,0 +1,144 @@
+"""A model's chat template, and what it shows of the model: how it calls tools, and how it marks its thinking."""
+
+import collections
+import datetime
+import functools
+import hashlib
+import json
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, NoReturn
+
+import attrs
+import jinja2
+import jinja2.sandbox
+
+from configs.errors import InvalidValueError
+from llms.chat import calls
+from llms.chat.plain_tools import Json, as_plain_messages
+
+PLAIN_TEMPLATE = (
+    "{% for message in messages %}{{ message.role | capitalize }}:\n{{ message.content }}\n\n{% endfor %}"
+    "{% if add_generation_prompt %}Assistant:\n{% endif %}"
+)
+_SHORT_ID = re.compile(r"[a-zA-Z0-9]{9}")
+_PROBE_TOOL = {"name": "probe", "description": "A tool to show.", "parameters": {"type": "object", "properties": {}}}
+_PROBE_CALL = {"id": "probe0000", "type": "function", "function": {"name": "probe", "arguments": {"x": 1}}}
+
+
+@attrs.frozen
+class Thinking:
+    opening: str
+    closing: str
+
+
+_THINKING = (Thinking("<think>", "</think>"), Thinking("[THINK]", "[/THINK]"))
+
+
+def own_source(tokenizer_config: Mapping[str, Any], with_tools: bool = False) -> str | None:
+    template = tokenizer_config.get("chat_template")
+    if isinstance(template, list):
+        named = {each["name"]: each["template"] for each in template}
+        template = (with_tools and named.get("tool_use")) or named.get("default")
+    return template or None
+
+
+def template_of(tokenizer_config: Mapping[str, Any], with_tools: bool = False) -> "ChatTemplate":
+    return _template(own_source(tokenizer_config, with_tools) or PLAIN_TEMPLATE)
+
+
+def read_template(path: str) -> str:
+    try:
+        compile_template(source := Path(path).expanduser().read_text(encoding="utf-8-sig"))
+    except (OSError, UnicodeError, jinja2.TemplateError) as error:
+        raise InvalidValueError(f"The chat template {path} cannot be read: {error}.", "chat_template") from None
+    return source
+
+
+@functools.lru_cache(16)
+def _template(source: str) -> "ChatTemplate":
+    return ChatTemplate(source)
+
+
+class ChatTemplate:
+    def __init__(self, source: str) -> None:
+        self.source = source
+        self.thinking = next((each for each in _THINKING if each.opening in source or each.closing in source), None)
+
+    @property
+    def call_format(self) -> calls.CallFormat:
+        return self._own_call_format or calls.QWEN
+
+    def render(self, messages: Sequence[Json], tools: Sequence[Json], variables: Mapping[str, Any]) -> str:
+        if tools or any(each["role"] == "tool" or "tool_calls" in each for each in messages):
+            if self._own_call_format:
+                messages = _with_ids(messages, self._own_call_format.has_short_ids)
+            else:
+                messages, tools = as_plain_messages(messages, tools), ()
+        try:
+            return self._compiled.render({"documents": None, **variables, "messages": messages, "tools": tools or None})
+        except Exception as error:  # a template is a program, and may raise anything
+            cause = "The model's chat template refuses these messages"
+            raise InvalidValueError(f"{cause}: {error}", "messages", without_input=f"{cause}.") from None
+
+    @functools.cached_property
+    def _own_call_format(self) -> calls.CallFormat | None:
+        """Found by letting the template write a call, since one architecture comes with several formats."""
+        messages = [
+            {"role": "user", "content": "Call it."},
+            {"role": "assistant", "content": "", "tool_calls": [_PROBE_CALL]},
+        ]
+        tools = [{"type": "function", "function": _PROBE_TOOL}]
+        try:
+            shown = self._compiled.render(messages=messages, tools=tools, bos_token="", eos_token="")
+        except Exception:
+            return None
+        if str(_PROBE_TOOL["description"]) not in shown:
+            return None
+        return next((each for each in calls.FORMATS if re.search(each.signature, shown)), None)
+
+    @functools.cached_property
+    def _compiled(self) -> jinja2.Template:
+        return compile_template(self.source)
+
+
+def compile_template(source: str) -> jinja2.Template:
+    """With the settings and helpers that transformers gives a template."""
+
+    def raise_exception(message: str) -> NoReturn:
+        raise jinja2.TemplateError(message)
+
+    def to_json(value: Any, **options: Any) -> str:
+        return json.dumps(value, **{"ensure_ascii": False, **options})
+
+    environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+    )
+    environment.filters["tojson"] = to_json
+    environment.globals |= {
+        "raise_exception": raise_exception,
+        "strftime_now": lambda form: f"{datetime.datetime.now():{form}}",
+    }
+    # `generation` blocks only mark the assistant's text for training.
+    source = re.sub(r"(\{%-?\s*)generation\b", r"\1if true", source)
+    return environment.from_string(re.sub(r"(\{%-?\s*)endgeneration\b", r"\1endif", source))
+
+
+def _with_ids(messages: Sequence[Json], short: bool) -> list[Json]:
+    """Ollama's calls have no ids, so there each result answers the first call that is still open."""
+
+    def fitted(given: str) -> str:
+        return hashlib.sha256(given.encode()).hexdigest()[:9] if short and not _SHORT_ID.fullmatch(given) else given
+
+    unanswered, result = collections.deque[str](), []
+    for place, message in enumerate(messages):
+        if "tool_calls" in message:
+            numbered = enumerate(message["tool_calls"])
+            made = [{**call, "id": fitted(call.get("id") or f"call_{place}_{index}")} for index, call in numbered]
+            message, unanswered = {**message, "tool_calls": made}, collections.deque(call["id"] for call in made)
+        elif message["role"] == "tool":
+            first_open = unanswered.popleft() if unanswered else f"call_{place}"
+            message = {**message, "tool_call_id": fitted(message.get("tool_call_id") or first_open)}
+        result.append(message)
+    return result

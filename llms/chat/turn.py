@@ -1,0 +1,62 @@
+"""The shape of the assistant's turn: perhaps thinking, then content, then perhaps tool calls."""
+
+import attrs
+
+from configs.chat import ChatOptions
+from llms.chat.calls import CallFormat, Tools, schema_of_arguments
+from llms.chat.rules import Rules
+from llms.chat.template import Thinking
+
+
+@attrs.frozen(kw_only=True)
+class Turn:
+    options: ChatOptions
+    call_format: CallFormat
+    thinking: Thinking | None
+    """None if the model does not think, or if the prompt has ended its thinking."""
+    is_thinking: bool
+    """The prompt has begun it."""
+
+    @property
+    def tools(self) -> Tools:
+        return {each.function.name: each.function for each in self.options.callable_tools}
+
+    @property
+    def markers(self) -> tuple[str, ...]:
+        """Those that must stay in the text, even if they are special tokens."""
+        thinking = attrs.astuple(self.thinking) if self.thinking else ()
+        return (*thinking, *(self.call_format.markers if self.tools else ()))
+
+    @property
+    def constrains_calls(self) -> bool:
+        """Otherwise the model calls as it likes, so that a schema which cannot be enforced is no reason to refuse."""
+        options = self.options
+        is_narrowed = 0 < len(self.tools) < len(options.tools)
+        return options.must_call or is_narrowed or any(each.strict for each in self.tools.values())
+
+    def grammar(self, rules: Rules, content: str | None) -> str:
+        """`content` is the grammar of a reply that calls nothing, or None for free text."""
+        answer = self._with_calls(rules, content) if self.tools else content
+        if not self.thinking:
+            return str(answer)
+        thought = rf"{rules.text_up_to(self.thinking.closing)} /\n{{1,2}}/?"
+        if self.is_thinking:
+            return f"{thought} ({answer})"
+        # Free text may hold the thinking anyway.
+        is_free = content is None and not self.options.must_call and rules.marker(self.thinking.opening)[0] != "<"
+        return str(answer) if is_free else f"({rules.marker(self.thinking.opening)} {thought})? ({answer})"
+
+    def _with_calls(self, rules: Rules, content: str | None) -> str:
+        form, options = self.call_format, self.options
+        schemas = {
+            name: schema_of_arguments(tool, options.must_call or tool.strict) for name, tool in self.tools.items()
+        }
+        rest = form.grammar(rules, schemas, options.may_call_several)
+        calls = f"{form.opening_rule(rules)} {rest}"
+        if options.must_call:
+            return calls
+        if content:
+            return f"{calls} | {content}"
+        if form.starts_reply:
+            return rf"{calls} | /[^{{\s](?s:.*)/"
+        return f"{rules.text_up_to(form.opening)} {rest} | {rules.any_text()}"

@@ -1,0 +1,108 @@
+"""Compiles what a reply must follow, with llguidance. Only a request that has a grammar imports this."""
+
+import concurrent.futures
+import functools
+import json
+import threading
+from collections.abc import Callable, Mapping
+
+import llguidance
+
+from configs.errors import InvalidValueError
+from configs.grammars import MAX_GRAMMAR_LENGTH, Grammar
+from llms.chat.rules import Rules
+from llms.chat.turn import Turn
+from llms.engine.task import CompiledGrammar
+from llms.text.tokenizer import Tokenizer
+
+# llguidance follows a chain of rules by recursion, and an overflow would end the process. Untouched pages cost nothing.
+_STACK_BYTES = 1 << 30
+_STACK_SETTING = threading.Lock()
+_LONGEST_REASON = 300
+
+
+class GrammarCompiler:
+    """One for each loaded model. Any thread may call it."""
+
+    def __init__(self, tokenizer: Tokenizer, end_ids: frozenset[int]) -> None:
+        if not end_ids:
+            raise InvalidValueError("Constrained output needs a model that has an end token.")
+        self._tokenizer, self._end_ids = tokenizer, end_ids
+        vocabulary = llguidance.TokenizerWrapper(_Vocabulary(tokenizer, end_ids))
+        self._vocabulary = llguidance.LLTokenizer(vocabulary, eos_token=sorted(end_ids))
+        # An agent sends the same tools at every turn, and the prompts of one call have the same schema.
+        self._matcher = functools.lru_cache(8)(self._new_matcher)
+
+    def compile(self, asked: Grammar | None, turn: Turn | None, healed: str) -> CompiledGrammar:
+        """`healed` is what the reply must write again first."""
+        option = asked.option if asked and not (turn and turn.options.must_call) else "tools"
+        rules = Rules(self._tokenizer)
+        try:
+            if turn and turn.constrains_calls:
+                _require_short([each.parameters for each in turn.tools.values()])
+            content = _as_rule(rules, asked) if asked and option != "tools" else None
+            start = turn.grammar(rules, content) if turn else content
+            source = rules.starting_with(f"{rules.text(healed)} ({start})")
+            return CompiledGrammar(self._matcher(source), self._end_ids, option)
+        except InvalidValueError:
+            raise
+        except (ValueError, TypeError, RecursionError) as error:
+            cause = f"{option} cannot be enforced"
+            reason = str(error).strip().partition("\n")[0][:_LONGEST_REASON].rstrip(".")
+            raise InvalidValueError(f"{cause}: {reason}.", option, without_input=f"{cause}.") from None
+
+    def _new_matcher(self, source: str) -> llguidance.LLMatcher:
+        def build() -> llguidance.LLMatcher:
+            limits = llguidance.LLParserLimits(verbose_errors=False)
+            matcher = llguidance.LLMatcher(self._vocabulary, source, log_level=0, limits=limits)
+            matcher.compute_bitmask()  # a grammar that allows nothing shows only now
+            return matcher
+
+        if (matcher := _with_deep_stack(build)).is_error():
+            raise ValueError(matcher.get_error())
+        return matcher
+
+
+class _Vocabulary:
+    """The tokenizer as llguidance reads one, with the bytes that tabstop will give each token."""
+
+    bos_token_id = None
+
+    def __init__(self, tokenizer: Tokenizer, end_ids: frozenset[int]) -> None:
+        self._tokenizer = tokenizer
+        self.tokens = list(map(tokenizer.token_bytes, range(tokenizer.size)))
+        self.eos_token_id, self.special_token_ids = min(end_ids), sorted(tokenizer.special_ids | end_ids)
+
+    def __call__(self, text: bytes) -> list[int]:
+        return self._tokenizer.encode(text.decode(), continues=True)
+
+
+def _as_rule(rules: Rules, grammar: Grammar) -> str:
+    source = grammar.source
+    _require_short(source)
+    match grammar.kind:
+        case "json_schema":
+            if not isinstance(schema := json.loads(source) if isinstance(source, str) else source, Mapping):
+                raise ValueError("a schema must be an object")
+            return rules.json(schema)
+        case "regex":
+            return rules.lark(f"start: /{llguidance.regex_to_lark(source)}/")
+        case "choice":
+            return rules.lark(llguidance.grammar_from("choice", json.dumps(source)))
+    return rules.lark(llguidance.grammar_from("grammar", source))
+
+
+def _require_short(source: object) -> None:
+    if len(source if isinstance(source, str) else json.dumps(source, separators=(",", ":"))) > MAX_GRAMMAR_LENGTH:
+        raise ValueError(f"it may have at most {MAX_GRAMMAR_LENGTH} characters")
+
+
+def _with_deep_stack(work: Callable[[], llguidance.LLMatcher]) -> llguidance.LLMatcher:
+    with concurrent.futures.ThreadPoolExecutor(1, "tabstop-grammar") as thread:
+        with _STACK_SETTING:
+            usual = threading.stack_size(_STACK_BYTES)
+            try:
+                running = thread.submit(work)
+            finally:
+                threading.stack_size(usual)
+        return running.result()
