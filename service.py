@@ -1,4 +1,4 @@
-"""The BentoML service. It wires a model to the routes."""
+"""The BentoML service. It wires the models to the routes."""
 
 import os
 from typing import Any
@@ -39,7 +39,7 @@ class WithRoutes(Service[Any]):
     traffic={"concurrency": 4, "timeout": 300},
 )
 class Tabstop:
-    """Code completions for editors and OpenAI clients. `TABSTOP_*` variables choose the model and its settings."""
+    """Code completions for editors and OpenAI clients. `TABSTOP_*` variables choose the models and their settings."""
 
     weights = bentoml.models.BentoModel(arguments.model) if arguments.model else None
 
@@ -56,3 +56,6 @@ class Tabstop:
     @bentoml.on_shutdown
     def stop(self) -> None:
         host.stop()
+
+
+Tabstop.models += map(bentoml.models.BentoModel, arguments.other_models)  # type: ignore[attr-defined]

@@ -185,6 +185,11 @@ def variable_name(name: str) -> str:
     return f"TABSTOP_{name.upper()}"
 
 
+def as_variable(value: Any) -> str:
+    """The text that `read_text` reads as this value."""
+    return value if isinstance(value, str) else json.dumps(value)
+
+
 def read_environment(cls: type) -> dict[str, Any]:
     """The fields of `cls` that `TABSTOP_*` variables set. An empty variable counts as unset."""
     return {

@@ -16,7 +16,13 @@ logger = logging.getLogger("tabstop")
 _WARNED = "_TABSTOP_WARNED"
 _PREFIX = strict.variable_name("")
 _FIELDS = (*attrs.fields(Settings), *attrs.fields(GenerationOptions))
-_KNOWN = [name.upper() for field in _FIELDS for name in strict.names_of(field)] + ["HOST", "PORT", "URL"]
+_KNOWN = [name.upper() for field in _FIELDS for name in strict.names_of(field)] + [
+    "HOST",
+    "PORT",
+    "URL",
+    "MODELS",
+    "CONFIG",
+]
 
 
 def warn_of_unknown() -> None:

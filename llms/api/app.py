@@ -17,11 +17,11 @@ from llms.api import openapi, playground
 from llms.api.call import Endpoint
 from llms.api.guards import Guard, KeyInPath
 from llms.api.responses import JSONResponse
-from llms.api.routes import chat, completions, copilot, infill, openai, tgi, tokenization
+from llms.api.routes import chat, completions, copilot, infill, ollama, ollama_models, openai, tgi, tokenization
 from llms.api.unknown_routes import refuse_unknown_route
 from llms.serving.host import Host
 
-_PROTOCOLS = (completions, chat, copilot, infill, tgi, tokenization, openai)
+_PROTOCOLS = (completions, chat, copilot, infill, tgi, tokenization, openai, ollama, ollama_models)
 ENDPOINTS: list[Endpoint] = [endpoint for protocol in _PROTOCOLS for endpoint in protocol.ENDPOINTS]
 
 _BENTOML_PATHS = {"/livez", "/readyz", "/healthz", "/schema.json"}

@@ -13,6 +13,7 @@ from starlette.types import Receive, Scope, Send
 from configs.generation import GenerationOptions
 from llms.api.body import read_body
 from llms.api.errors import error_response, log_refusal
+from llms.api.foreign_fields import translated
 from llms.api.responses import while_connected
 from llms.serving.generation import Call
 from llms.serving.host import Host
@@ -28,7 +29,8 @@ class HTTPCall(Call, Generic[Body]):
 
     def options(self, defaults: Mapping[str, Any], **replaced: Any) -> GenerationOptions:
         """They can be many, so call it off the event loop."""
-        return GenerationOptions.resolve(defaults, {**self.fields, **replaced}, ignore_unknown=True)
+        given = translated({**self.fields, **replaced}, self.llm.tokenizer)
+        return GenerationOptions.resolve(defaults, given, ignore_unknown=True)
 
     @property
     def chosen_options(self) -> frozenset[str]:
@@ -37,7 +39,7 @@ class HTTPCall(Call, Generic[Body]):
 
 @attrs.frozen(eq=False)
 class Endpoint:
-    """A route that needs the model. With a body class it is a POST, and without one a GET."""
+    """A route behind the keys. With a body class it is a POST, and without one a GET."""
 
     path: str
     answer: Callable[[HTTPCall[Any]], Coroutine[Any, Any, Response]]
@@ -45,10 +47,11 @@ class Endpoint:
     refuse: Callable[[Exception], Response] = error_response
     options_in: str | None = None
     """The field of the body that holds generation options: "" for the body itself, and None if it takes none."""
-
-    @property
-    def method(self) -> str:
-        return "POST" if self.body else "GET"
+    is_chat: bool = False
+    """A request that names no model gets the one for chat."""
+    needs_model: Callable[[Any], bool] = lambda _: True
+    """Given the body. Otherwise the call may not use its `llm`, which need not be loaded."""
+    method: str = attrs.Factory(lambda self: "POST" if self.body else "GET", takes_self=True)
 
     @property
     def route(self) -> str:
@@ -60,14 +63,14 @@ class Endpoint:
         with contextlib.ExitStack() as until_sent:
             try:
                 key = request.app.state.guard.identify(request)
-                llm = host.llm
+                catalogue = host.catalogue
                 if self.body:
                     until_sent.enter_context(host.places.hold(key))
                     until_sent.enter_context(host.metrics.in_progress(self.route))
                 body, fields = await read_body(request, self.body, host.threads) if self.body else (None, {})
-                response = await while_connected(
-                    receive, self.answer(HTTPCall(host, llm, self.route, key, body, fields))
-                )
+                offer = catalogue.find(_model_name(request, fields), self.is_chat)
+                call = HTTPCall(host, offer, self.route, key, body, fields)
+                response = await while_connected(receive, self._answer_with_model(call, until_sent))
             except ClientDisconnect:
                 response = Response(status_code=499)
             except Exception as error:
@@ -75,3 +78,19 @@ class Endpoint:
                 host.metrics.record_refusal(response.status_code)
                 log_refusal(self.route, response.status_code, error)
             await response(scope, receive, send)
+
+    async def _answer_with_model(self, call: HTTPCall[Any], until_sent: contextlib.ExitStack) -> Response:
+        if self.needs_model(call.body):
+            until_sent.enter_context(call.host.registry.hold(call.offer))
+            await call.host.registry.until_loaded(call.offer)
+        return await self.answer(call)
+
+
+def never(_: object) -> bool:
+    return False
+
+
+def _model_name(request: starlette.requests.Request, fields: Mapping[str, Any]) -> object:
+    """Continue asks Ollama about a `name`, and Copilot's route has an engine in its path."""
+    in_path = next(iter(request.path_params.values()), None)
+    return fields.get("model") or fields.get("name") or request.query_params.get("model") or in_path

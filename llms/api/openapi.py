@@ -22,8 +22,8 @@ _LIMITS = {
     "object": ("minProperties", "maxProperties"),
 }
 _RESPONSES = {
-    "200": {"description": "JSON, or server-sent events if `stream` is true."},
-    "default": {"description": "An error. `error` is an object in OpenAI's shape, or on /generate a string."},
+    "200": {"description": "JSON. If `stream` is true, server-sent events, or on /api lines of JSON."},
+    "default": {"description": "An error. `error` is an object in OpenAI's shape, or on /generate and /api a string."},
 }
 
 

@@ -17,7 +17,11 @@ async def whole_reply(generation: Generation, content: Any) -> LargeJSONResponse
 
 
 async def streamed_reply(
-    generation: Generation, chunks: Callable[[Event], Iterable[Any]], closing: Callable[[], Iterable[Any]] = tuple
+    generation: Generation,
+    chunks: Callable[[Event], Iterable[Any]],
+    closing: Callable[[], Iterable[Any]] = tuple,
+    kind: type[EventStream] = EventStream,
+    describe_error: Callable[[Exception], Any] = error_body,
 ) -> EventStream:
     """Waits for the first event, so that an early failure still gets its own HTTP status."""
     events = generation.stream()
@@ -34,9 +38,9 @@ async def streamed_reply(
                 for chunk in closing():
                     yield chunk
             except Exception as error:
-                yield error_body(error)
+                yield describe_error(error)
 
-    return EventStream(items(), _headers(generation))
+    return kind(items(), _headers(generation))
 
 
 def _headers(generation: Generation) -> dict[str, str]:

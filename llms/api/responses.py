@@ -65,16 +65,24 @@ class EventStream(Response):
     async def _send_items(self, send: Send) -> None:
         async with contextlib.aclosing(self._items):
             async for item in self._items:
-                # twinny loses an event that holds "data:" a second time.
-                line = (
-                    [item]
-                    if isinstance(item, str)
-                    else (each.replace("data:", "data\\u003a") for each in _pieces(item))
-                )
-                async for text in _gathered(itertools.chain(["data: "], line, ["\n\n"])):
+                async for text in _gathered(self._framed(item)):
                     await send({"type": "http.response.body", "body": text.encode(), "more_body": True})
                 await asyncio.sleep(0)  # or a backlog of events would hold the loop
         await send({"type": "http.response.body"})
+
+    def _framed(self, item: Any) -> Iterable[str]:
+        # twinny loses an event that holds "data:" a second time.
+        line = [item] if isinstance(item, str) else (each.replace("data:", "data\\u003a") for each in _pieces(item))
+        return itertools.chain(["data: "], line, ["\n\n"])
+
+
+class LineStream(EventStream):
+    """A JSON value on each line, as Ollama streams."""
+
+    media_type = "application/x-ndjson"
+
+    def _framed(self, item: Any) -> Iterable[str]:
+        return itertools.chain(_pieces(item), ["\n"])
 
 
 def _pieces(value: Any) -> Iterator[str]:

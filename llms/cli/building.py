@@ -1,4 +1,4 @@
-"""Builds a Bento that holds a model, from a checkout or from an installed copy."""
+"""Builds a Bento that holds its models, from a checkout or from an installed copy."""
 
 import json
 import shutil
@@ -6,16 +6,49 @@ import subprocess
 import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
-from configs.errors import TabstopError
-from llms.cli.launch import PROJECT, bentoml_command
+import attrs
+
+from configs import lineup
+from configs.errors import InvalidValueError, TabstopError
+from llms.cli.launch import PROJECT, as_variables, bentoml_command
+
+# Secrets, and files of this machine.
+NOT_IN_A_BENTO = ("repository", "api_key", "api_keys_file", "chat_template")
 
 
-def build(model_tag: str, variables: Mapping[str, str], packages: Sequence[str], base_image: str | None) -> str:
-    """Returns the Bento's tag. `variables` become its default settings."""
+def build_bento(
+    wanted: lineup.Lineup, flags: Mapping[str, Any], packages: Sequence[str], base_image: str | None
+) -> str:
+    """Returns the Bento's tag. The flags and the file's settings become its defaults."""
+    from llms.base import LLM
+    from llms.serving.offers import Catalogue, Offer
     from llms.serving.packaging import requirements
 
-    arguments = {"model": model_tag, "variables": dict(variables), "packages": [*requirements(), *packages]}
+    for table in (wanted.shared, *(each.settings for each in wanted.entries)):
+        if name := next((name for name in NOT_IN_A_BENTO if name in table), None):
+            raise InvalidValueError(f"A Bento does not hold {name}; set its variable where the Bento runs.", name)
+    offers = [Offer(LLM.for_model(each.model, **{**flags, **each.settings}), each) for each in wanted.entries]
+    Catalogue(offers)  # it refuses two models of one name
+
+    def after_import(settings: Mapping[str, Any]) -> dict[str, Any]:
+        return {name: value for name, value in settings.items() if name not in offers[0].llm.import_kwargs}
+
+    variables = as_variables(after_import({**wanted.shared, **flags}))
+    entries = [
+        attrs.evolve(each.entry, model=str(each.stored.tag), settings=after_import(each.entry.settings))
+        for each in offers
+    ]
+    if entries != [lineup.Entry(model=entries[0].model)]:  # otherwise TABSTOP_MODEL can replace the one model
+        variables[lineup.MODELS_VARIABLE] = lineup.as_json(entries)
+    first, *others = dict.fromkeys(each.model for each in entries)
+    arguments = {
+        "model": first,
+        "other_models": others,
+        "variables": variables,
+        "packages": [*requirements(), *packages],
+    }
     with tempfile.TemporaryDirectory(prefix="tabstop-build-") as scratch:
         # A copy of tabstop alone, since an installed one has all of site-packages beside it.
         context = Path(scratch, "context")

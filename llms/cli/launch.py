@@ -1,6 +1,5 @@
 """Starts BentoML's server on tabstop's service, from any folder."""
 
-import json
 import os
 import signal
 import sys
@@ -16,6 +15,7 @@ from configs.settings import Settings
 from llms.store.home import require_home
 
 PROJECT = Path(llms.__file__).parent.parent
+_ALWAYS_PATHS = ("repository", "offload", "chat_template")
 
 # Until BentoML has its own handler, Ctrl+C should just end it, and not print a traceback from one of its imports.
 _PREAMBLE = (
@@ -46,20 +46,17 @@ def serve(host: str, port: int, variables: Mapping[str, str]) -> NoReturn:
 
 def as_variables(values: Mapping[str, Any]) -> dict[str, str]:
     paths = {field.name for field in attrs.fields(Settings) if field.metadata.get("path")}
-    if folder := values.get("repository"):
-        values = {**values, "repository": os.path.abspath(os.path.expanduser(folder))}
+    # These cannot be on the hub, and need not exist yet.
+    own = {name: os.path.abspath(os.path.expanduser(values[name])) for name in _ALWAYS_PATHS if values.get(name)}
+    values = {**values, **own}
     return {
-        strict.variable_name(name): _absolute(value) if name in paths else _as_text(value)
+        strict.variable_name(name): absolute(value) if name in paths else strict.as_variable(value)
         for name, value in values.items()
         if value not in (None, (), [])
     }
 
 
-def _as_text(value: Any) -> str:
-    return value if isinstance(value, str) else json.dumps(value)
-
-
-def _absolute(name: str) -> str:
+def absolute(name: str) -> str:
     """The server runs in another folder. A hub id or an alias stays as it is."""
     is_file_or_tokenizer = os.path.isfile(name) or any(Path(name).glob("*.json"))
     if not (name.startswith((".", "~")) or is_file_or_tokenizer):

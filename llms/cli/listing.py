@@ -1,28 +1,30 @@
-"""The tables of `tabstop models`."""
+"""What `tabstop models` prints. It fits 80 columns, and never breaks a name that may be copied."""
 
-from pathlib import Path
+import textwrap
 
-import rich.console
+import click
 import rich.filesize
-import rich.table
 
 from llms.store import bento, families
 
+_WIDTH = 80
+
 
 def print_models() -> None:
-    console = rich.console.Console(markup=False, highlight=False)
-    known = rich.table.Table("Family", "Alias", "Hub id", box=None, pad_edge=False)
-    for family in sorted(families.all_families(), key=lambda each: each.config.name):
-        for alias, hub_id in family.config.models.items() or [("", "")]:
-            known.add_row(family.config.name, alias, hub_id)
-    console.print(known)
-    console.print()
+    click.secho("Aliases", bold=True)
+    known = sorted((each.config for each in families.all_families()), key=lambda config: config.name)
+    aliases = {alias: hub_id for config in known for alias, hub_id in config.models.items()}
+    for alias, hub_id in aliases.items():
+        click.echo(f"  {alias:{max(map(len, aliases))}}  {hub_id}")
+    click.secho("\nFamilies", bold=True)
+    names = ", ".join(dict.fromkeys(config.name for config in known))
+    click.echo(textwrap.fill(names, _WIDTH, initial_indent="  ", subsequent_indent="  ", break_on_hyphens=False))
 
-    stored = rich.table.Table(box=None, pad_edge=False)
-    for heading in ("Stored model", "Family", "Size", "Source"):
-        stored.add_column(heading, overflow="fold", no_wrap=heading != "Source")
-    for model in bento.stored_models():
-        size = rich.filesize.decimal(sum(path.stat().st_size for path in Path(model.path).iterdir()))
+    click.secho("\nStored models", bold=True)
+    for model in (stored := bento.stored_models()):
         labels = model.info.labels
-        stored.add_row(str(model.tag), labels["family"], "damaged" if bento.damage(model) else size, labels["source"])
-    console.print(stored if stored.rows else "No model is stored yet; `tabstop import MODEL` stores one.")
+        size = "damaged" if bento.damage(model) else rich.filesize.decimal(bento.size_on_disk(model))
+        facts, source = f"    {size}, {labels['family']}, from", labels["source"]
+        click.echo(f"  {model.tag}\n{facts}" + (" " if len(facts + source) < _WIDTH else "\n    ") + source)
+    if not stored:
+        click.echo("  No model is stored yet; `tabstop import MODEL` stores one.")

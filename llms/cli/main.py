@@ -1,29 +1,38 @@
 """The subcommands."""
 
+import contextlib
 import logging
 import os
 import signal
 import sys
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import attrs
 import click
 
 import llms
+from configs import lineup
 from configs.errors import TabstopError
 from configs.generation import GenerationOptions
 from configs.request import Request
-from configs.settings import Settings
-from configs.strict import decode_text, whole_text
+from configs.settings import OF_THE_SERVER, Settings
+from configs.strict import decode_text, read_environment, whole_text
 from llms.cli import launch
+from llms.cli.building import NOT_IN_A_BENTO, build_bento
 from llms.cli.flags import flags_for, take
 from llms.lsp import DEFAULT_CONFIDENCE
 
-_SERVER_ONLY = ("max_time", "api_key", "api_keys_file", "allowed_origins", "max_queue", "max_requests_per_key")
+_SERVER_ONLY = ("max_time", "idle_unload", *OF_THE_SERVER)
 _COMPARISONS = ("healing", "anchor", "precision", "repository", "confidence")
 _port_flag = click.option(
     "--port", default=3000, envvar="TABSTOP_PORT", show_default=True, type=click.IntRange(1, 65535)
+)
+_url_flag = click.option(
+    "--url", envvar="TABSTOP_URL", help="A team's server. Without it, the one on this machine is used."
+)
+_config_flag = click.option(
+    "--config", envvar=lineup.CONFIG_VARIABLE, metavar="FILE", help="A TOML file with models, and settings for each."
 )
 
 
@@ -44,19 +53,37 @@ def main() -> None:
 
 
 @main.command()
-@click.argument("name", metavar="[MODEL]", required=False)
+@click.argument("names", metavar="[MODEL]...", nargs=-1)
+@_config_flag
 @click.option("--host", default="127.0.0.1", envvar="TABSTOP_HOST", show_default=True, help="The address to listen on.")
 @_port_flag
 @flags_for(Settings)
 @flags_for(GenerationOptions, "anchor")
-def serve(name: str | None, host: str, port: int, **flags: Any) -> None:
-    """Serve a model over HTTP."""
-    settings = Settings.from_environment(**take(Settings, flags) | ({"model": name} if name else {}))
-    launch.serve(host, port, launch.as_variables(attrs.asdict(settings) | take(GenerationOptions, flags)))
+def serve(names: tuple[str, ...], config: str | None, host: str, port: int, **flags: Any) -> None:
+    """Serve models over HTTP. The first is the default, and the others load on first use."""
+    own, options = take(Settings, flags), take(GenerationOptions, flags)
+    named = [each for each in names if each] or ([own["model"]] if "model" in own else [])
+    settings = read_environment(Settings) | own
+    Settings.from_environment(**own)
+    variables = launch.as_variables(settings | options)
+    if named:
+        variables[lineup.MODELS_VARIABLE] = lineup.as_json(_read_lineup(named, config, settings).entries)
+    if config:
+        variables[lineup.CONFIG_VARIABLE] = os.path.abspath(os.path.expanduser(config))
+    launch.serve(host, port, variables)
+
+
+def _read_lineup(names: Sequence[str], config: str | None, settings: Mapping[str, Any]) -> lineup.Lineup:
+    """A name may be the file's own for a model. Any other that is a path becomes absolute."""
+    listed = lineup.Lineup.read((), config, {}).entries
+    own_names = {name for each in listed for name in (each.name, *each.aliases)}
+    return lineup.Lineup.read(
+        [name if name in own_names else launch.absolute(name) for name in names], config, settings
+    )
 
 
 @main.command()
-@click.option("--url", envvar="TABSTOP_URL", help="A team's server. Without it, the one on this machine is used.")
+@_url_flag
 @_port_flag
 @click.option(
     "--linger",
@@ -67,7 +94,7 @@ def serve(name: str | None, host: str, port: int, **flags: Any) -> None:
 )
 @click.option("--stdio", is_flag=True, hidden=True, expose_value=False)  # some editors add it
 @flags_for(GenerationOptions, "min_confidence", "max_tokens")
-@flags_for(Settings, without=("repository", *(name for name in _SERVER_ONLY if name != "api_key")))
+@flags_for(Settings, without=("repository", *(name for name in _SERVER_ONLY if name not in ("api_key", "idle_unload"))))
 def lsp(url: str | None, port: int, linger: float, **flags: Any) -> None:
     """Be a language server, on standard input and output. It starts a server with these settings if none answers."""
     from llms.lsp.local_server import LocalServer
@@ -81,36 +108,101 @@ def lsp(url: str | None, port: int, linger: float, **flags: Any) -> None:
     serve_editor(server, key, {name: getattr(options, name) for name in defaults})
 
 
-def _not_blank(_: click.Context, __: click.Parameter, name: str) -> str:
+def _not_blank(_: click.Context, __: click.Parameter, given: str | tuple[str, ...]) -> str | tuple[str, ...]:
     """An unset shell variable must not pass for the default model."""
-    if not name.strip():
+    if not all(name.strip() for name in ([given] if isinstance(given, str) else given)):
         raise click.BadParameter("it is empty.")
-    return name
+    return given
 
 
 @main.command("import")
-@click.argument("name", metavar="MODEL", callback=_not_blank)
+@click.argument("model", callback=_not_blank)
+@click.option("--name", help="A name of your own for it, which `serve` takes and clients see.")
 @flags_for(Settings, "revision", "tokenizer", "base_model", "family")
-def import_(name: str, **flags: Any) -> None:
+def import_(model: str, name: str | None, **flags: Any) -> None:
     """Save a model to the Bento store, and print its tag."""
-    click.echo(llms.LLM.for_model(name, **take(Settings, flags)).import_model(refresh=True).tag)
+    from llms.store import bento, names
+
+    if name is not None:
+        names.named_tag(name)  # a mistake should show before the download
+    before = {each.tag for each in bento.stored_models()}
+    stored = llms.LLM.for_model(model, **take(Settings, flags)).import_model(refresh=True)
+    if name is not None:
+        unnamed, stored = stored, names.give_name(stored, name)
+        if unnamed.tag not in before:
+            bento.delete(unnamed)
+    click.echo(stored.tag)
 
 
 @main.command()
-@click.argument("name", metavar="MODEL", callback=_not_blank)
+@click.argument("names", metavar="MODEL...", nargs=-1, required=True, callback=_not_blank)
+@click.option("--keep-download", is_flag=True, help="Leave its files in the hub's cache, which other programs use too.")
+def remove(names: tuple[str, ...], keep_download: bool) -> None:
+    """Remove models from the store, with their packed weights and their downloads."""
+    from llms.store import removal
+
+    for model in {each.tag: each for name in names for each in removal.find(name)}.values():
+        for line in removal.remove(model, keep_download):
+            click.echo(line)
+
+
+@main.command()
+@click.argument("names", metavar="MODEL...", nargs=-1, callback=_not_blank)
+@_config_flag
 @click.option(
     "--package", "packages", multiple=True, help="One more requirement for the image, such as a family's package."
 )
 @click.option("--base-image", help="The image to start from, in place of python:slim.")
-@flags_for(Settings, without=("model", "repository", "api_key", "api_keys_file"))
-def build(name: str, packages: tuple[str, ...], base_image: str | None, **flags: Any) -> None:
-    """Build a Bento that holds a model, and print its tag. Other flags become its default settings."""
-    from llms.cli import building
-
+@flags_for(Settings, without=("model", *NOT_IN_A_BENTO))
+def build(
+    names: tuple[str, ...], config: str | None, packages: tuple[str, ...], base_image: str | None, **flags: Any
+) -> None:
+    """Build a Bento that holds models, and print its tag. Other flags become its default settings."""
     settings = take(Settings, flags)
-    llm = llms.LLM.for_model(name, **settings)
-    kept = {key: value for key, value in settings.items() if key not in llm.import_kwargs}
-    click.echo(building.build(str(llm.import_model().tag), launch.as_variables(kept), packages, base_image))
+    wanted = _read_lineup(names, config, settings)
+    if wanted.entries[0].model is None:
+        raise click.UsageError("Name a MODEL, or a --config file that lists some.")
+    click.echo(build_bento(wanted, settings, packages, base_image))
+
+
+@main.command()
+@_url_flag
+@_port_flag
+@flags_for(Settings, "api_key")
+def status(url: str | None, port: int, **flags: Any) -> None:
+    """Show a running server's models, and which are loaded."""
+    from llms.cli.remote import Remote
+    from llms.cli.status import print_status
+
+    print_status(Remote(url or f"127.0.0.1:{port}", Settings.from_environment(**take(Settings, flags)).api_key))
+
+
+@main.command()
+@click.argument("name", metavar="[MODEL]", required=False)
+@click.option("--system", help="A system message.")
+@_url_flag
+@_port_flag
+@flags_for(Settings, without=("model", "repository", *(name for name in _SERVER_ONLY if name != "api_key")))
+@flags_for(GenerationOptions, "max_tokens", "temperature", "top_k", "top_p", "seed", "json_schema")
+def chat(name: str | None, system: str | None, url: str | None, port: int, **flags: Any) -> None:
+    """Chat in the terminal, through the running server. Any MODEL that it does not serve is loaded here."""
+    from llms.cli import chatting
+    from llms.cli.remote import NoServerError, Remote
+
+    settings, options = take(Settings, flags), take(GenerationOptions, flags) | {"n": 1}
+    GenerationOptions.resolve({}, options)
+    server = Remote(url or f"127.0.0.1:{port}", Settings.from_environment(**settings).api_key)
+    served = None
+    if url or not settings.keys() - {"api_key"}:  # a setting can only be for a model that loads here
+        with contextlib.suppress(*(() if url or not name else (NoServerError,))):
+            served = server.model_called(name)
+    if served:
+        chatting.converse(chatting.through_server(server, served, options), served, system)
+    elif url or not name:
+        raise TabstopError(f"{server.url} does not serve {name}." if url else "With settings, name the MODEL to load.")
+    else:
+        with llms.LLM.from_pretrained(name, **settings) as llm:
+            chatting.converse(chatting.in_this_process(llm, options), llm.name, system)
 
 
 @main.command()

@@ -20,6 +20,7 @@ from llms.engine.stream import Stream
 from llms.engine.task import Event, Usage, join_events
 from llms.serving.host import Host
 from llms.serving.keys import Key
+from llms.serving.offers import Offer
 from llms.serving.pacing import paced
 from llms.serving.reply_size import ReplySize
 
@@ -35,10 +36,15 @@ class Call:
     """One client's request to the server. It may hold several prompts."""
 
     host: Host
-    llm: LLM
+    offer: Offer
     route: str
     """The route's pattern. The path itself is the client's text, so it stays out of logs."""
     key: Key | None
+
+    @property
+    def llm(self) -> LLM:
+        """Only for a call that holds it."""
+        return self.offer.llm
 
 
 class Generation:
@@ -141,11 +147,12 @@ class Generation:
 
     def _log(self, outcome: str) -> None:
         call, usage = self._call, self.usage
-        call.host.metrics.record(call.route, outcome, usage)
+        call.host.metrics.record(call.offer.name, call.route, outcome, usage)
         logger.info(
-            "%s %s: %d tokens in, %d cached, %d out, wait %.0f ms, %.1f tokens/s, seed %s%s",
+            "%s %s: %d tokens in, %d cached, %d out, wait %.0f ms, %.1f tokens/s, seed %s%s, model %s",
             *(call.route, outcome, usage.prompt_tokens, usage.cached_tokens, usage.completion_tokens),
             *(1000 * usage.wait, usage.tokens_per_second, usage.seed, f", key {call.key.name}" if call.key else ""),
+            call.offer.name,
         )
 
 

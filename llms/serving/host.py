@@ -1,44 +1,46 @@
-"""The model that a server holds, from before it is loaded until the server stops."""
+"""The models that a server holds, from before the first is loaded until the server stops."""
 
 import asyncio
 import collections
 import functools
-import gc
-import json
 import logging
 import os
-import shlex
 import sys
 import threading
+from collections.abc import Sequence
 from typing import NoReturn
 
 from configs.errors import TabstopError, UnavailableError
+from configs.lineup import Lineup
 from configs.settings import Settings
-from llms.base import LLM, ModelFacts
-from llms.engine.task import Occupancy
-from llms.prompts import formats
+from llms.base import LLM
+from llms.serving.budget import share_out
 from llms.serving.keys import Key
-from llms.serving.metrics import Metrics
+from llms.serving.metrics import Metrics, ModelState
+from llms.serving.offers import Catalogue, Offer
 from llms.serving.places import Places
+from llms.serving.registry import Registry
 from llms.serving.threads import Threads
+from llms.serving.welcome import welcome
 
 logger = logging.getLogger("tabstop")
 
-# The supervisor knows the address, and the worker prints it.
-ADDRESS_VARIABLE = "_TABSTOP_ADDRESS"
-
 
 class Host:
-    def __init__(self, llm: LLM | None = None) -> None:
-        """Without a model, `start` loads the one that the environment names."""
-        self._llm = llm
-        self._stopped = False
-        self.metrics = Metrics(self._gauges)
+    def __init__(self, *models: LLM | Offer) -> None:
+        """The first is loaded now. Without any, `start` opens those that the environment names."""
+        self._opened: tuple[Catalogue, Registry] | None = None
+        self._stopped = self._owns_process = False
+        self.metrics = Metrics(lambda: self.places.taken, self._model_states)
         self.batch_turns = collections.defaultdict[Key | None, asyncio.Lock](asyncio.Lock)
+        if offers := [each if isinstance(each, Offer) else Offer(each) for each in models]:
+            self.settings = offers[0].llm.settings
+            self._opened = self._open(offers)
+            self.registry.start()
 
     @functools.cached_property
     def settings(self) -> Settings:
-        return self._llm.settings if self._llm else Settings.from_environment()
+        return Settings.from_environment()
 
     @functools.cached_property
     def places(self) -> Places:
@@ -50,15 +52,16 @@ class Host:
 
     @property
     def ready(self) -> bool:
-        return self._llm is not None and not self._stopped
+        """It stays so while models close and load."""
+        return self._opened is not None and not self._stopped
 
     @property
-    def llm(self) -> LLM:
-        if self._stopped:
-            raise UnavailableError("The server is stopping.")
-        if self._llm is None:
-            raise UnavailableError("The model is still loading.")
-        return self._llm
+    def catalogue(self) -> Catalogue:
+        return self._require_ready()[0]
+
+    @property
+    def registry(self) -> Registry:
+        return self._require_ready()[1]
 
     def start(self) -> None:
         """Loads in the background, so that probes are answered meanwhile. A failure ends the process."""
@@ -67,40 +70,49 @@ class Host:
 
     def stop(self) -> None:
         self._stopped = True
-        if self._llm:
-            self._llm.close_for_good()
+        if self._opened:
+            self._opened[1].stop()
 
-    def _gauges(self) -> dict[str, tuple[str, float]]:
-        engine = self._llm.engine_occupancy if self._llm else Occupancy()
+    def _require_ready(self) -> tuple[Catalogue, Registry]:
+        if self._stopped:
+            raise UnavailableError("The server is stopping.")
+        if self._opened is None:
+            raise UnavailableError("The model is still loading.")
+        return self._opened
+
+    def _model_states(self) -> dict[str, ModelState]:
+        slots = self._opened[1].slots.values() if self._opened else ()
         return {
-            "queue_length": ("Open requests, running or waiting.", self.places.taken),
-            "waiting_sequences": ("Sequences that wait for room in the batch or the cache.", engine.waiting_sequences),
-            "cache_pages": ("The cache's pages.", engine.pages),
-            "cache_pages_in_use": ("The pages that running sequences hold.", engine.pages_in_use),
+            each.offer.name: ModelState(each.is_loaded, each.loads, each.offer.llm.engine_occupancy) for each in slots
         }
 
+    def _open(self, offers: Sequence[Offer]) -> tuple[Catalogue, Registry]:
+        catalogue, registry = (
+            Catalogue(offers),
+            Registry(share_out(offers, self.settings.memory_mb), self._on_engine_death),
+        )
+        registry.load_first(catalogue.default)
+        return catalogue, registry
+
+    def _on_engine_death(self, _: BaseException) -> None:
+        if self._owns_process:
+            _exit("The engine has stopped; the cause is above.", delay=1)
+
     def _load(self) -> None:
-        # A load makes many objects and little garbage, and each collection would walk them all.
-        thresholds = gc.get_threshold()
-        gc.freeze()
-        gc.set_threshold(100_000)
+        self._owns_process = True
         try:
-            llm = LLM.from_pretrained()
+            catalogue, registry = self._open(list(map(Offer.of, Lineup.from_environment().entries)))
         except TabstopError as error:
             _exit(str(error))
         except BaseException:
             logger.exception("The model failed to load.")
             _exit("The model failed to load; the cause is above.")
-        llm.when_engine_dies(lambda _: _exit("The engine has stopped; the cause is above.", delay=1))
-        # A full collection would walk all of Numba's and torch's objects, and stall every reply for half a second.
-        gc.collect()
-        gc.freeze()
-        gc.set_threshold(*thresholds)
-        welcome, self._llm = _welcome(llm), llm
+        greeting, self._opened = welcome(catalogue), (catalogue, registry)
+        registry.start()
         if self._stopped:
-            llm.close_for_good()
+            registry.stop()
         else:
-            print(welcome, flush=True)
+            print(greeting, flush=True)
 
 
 def _exit(message: str, delay: float = 0) -> NoReturn:
@@ -108,23 +120,3 @@ def _exit(message: str, delay: float = 0) -> NoReturn:
     sys.stdout.flush()
     threading.Event().wait(delay)  # so that open requests are sent their errors
     os._exit(1)
-
-
-def _welcome(llm: LLM) -> str:
-    address, backend = os.environ.get(ADDRESS_VARIABLE, "http://127.0.0.1:3000"), llm.backend
-    example = shlex.quote(json.dumps({"prompt": "def fibonacci(n):", "max_tokens": 48, "temperature": 0}))
-    key = ' -H "authorization: Bearer $KEY"' if llm.settings.api_key or llm.settings.api_keys_file else ""
-    folder = f"  code     {llm.settings.repository}, which any client can be shown\n" if llm.settings.repository else ""
-    return (
-        f"\ntabstop is ready at {address}, which has a playground\n"
-        f"  model    {llm.name} ({llm.config.name}, {backend.context_length} tokens of context)\n"
-        f"  infill   {_infill(llm.model_facts)}\n{folder}"
-        f"  backend  {backend.name}, {backend.precision}, {backend.device}, {backend.threads} threads\n"
-        f"  try      curl {address}/v1/completions{key} -d {example}\n"
-    )
-
-
-def _infill(facts: ModelFacts) -> str:
-    if not facts.fills_in_the_middle:
-        return "none: this model cannot see the suffix, the text after the cursor"
-    return formats.describe(facts.fim_format) if facts.fim_format else "in the family's own format"

@@ -10,45 +10,63 @@ import contextlib
 import itertools
 from collections.abc import Callable, Iterator, Mapping
 
+import attrs
 import bentoml
 import prometheus_client
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from llms.engine.task import Usage
+from llms.engine.task import Occupancy, Usage
 
 _BOUNDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
 
 
 class _Histogram:
     def __init__(self) -> None:
-        self._counts, self._sum = [0] * (len(_BOUNDS) + 1), 0.0
+        self._counts, self.sum = [0] * (len(_BOUNDS) + 1), 0.0
 
     def observe(self, seconds: float) -> None:
         self._counts[bisect.bisect_left(_BOUNDS, seconds)] += 1
-        self._sum += seconds
+        self.sum += seconds
+
+    @property
+    def buckets(self) -> list[tuple[str, int]]:
+        return list(zip([*map(str, _BOUNDS), "+Inf"], itertools.accumulate(self._counts), strict=True))
 
     def family(self, name: str, summary: str) -> Metric:
-        buckets = list(zip([*map(str, _BOUNDS), "+Inf"], itertools.accumulate(self._counts), strict=True))
-        return HistogramMetricFamily(name, summary, buckets=buckets, sum_value=self._sum)
+        return HistogramMetricFamily(name, summary, buckets=self.buckets, sum_value=self.sum)
+
+
+@attrs.frozen
+class ModelState:
+    is_loaded: bool
+    loads: int
+    occupancy: Occupancy
 
 
 class Metrics(Collector):
-    def __init__(self, gauges: Callable[[], Mapping[str, tuple[str, float]]]) -> None:
-        """`gauges` gives each one's summary and present value, by name."""
-        self._gauges = gauges
+    """Those whose names start with `tabstop_model_` are for each model, and the others for the whole server."""
+
+    def __init__(self, open_requests: Callable[[], int], models: Callable[[], Mapping[str, ModelState]]) -> None:
+        self._open_requests, self._models = open_requests, models
+        self._model_requests = collections.Counter[tuple[str, ...]]()
+        self._model_tokens = collections.Counter[tuple[str, ...]]()
+        self._model_waits = collections.defaultdict[str, _Histogram](_Histogram)
         self._requests = collections.Counter[tuple[str, ...]]()
         self._refusals = collections.Counter[tuple[str, ...]]()
         self._tokens = collections.Counter[tuple[str, ...]]({("prompt",): 0, ("cached",): 0, ("completion",): 0})
         self._in_progress = collections.Counter({"/v1/completions": 0})
         self._waits, self._paces = _Histogram(), _Histogram()
 
-    def record(self, route: str, outcome: str, usage: Usage) -> None:
+    def record(self, model: str, route: str, outcome: str, usage: Usage) -> None:
+        self._model_requests[model, outcome] += 1
         self._requests[route, outcome] += 1
         for kind in ("prompt", "cached", "completion"):
             self._tokens[kind,] += getattr(usage, f"{kind}_tokens")
+            self._model_tokens[model, kind] += getattr(usage, f"{kind}_tokens")
         if usage.completion_tokens:
             self._waits.observe(usage.wait)
+            self._model_waits[model].observe(usage.wait)
         if usage.tokens_per_second:
             self._paces.observe(1 / usage.tokens_per_second)
 
@@ -64,6 +82,8 @@ class Metrics(Collector):
         self._refusals[str(status),] += 1
 
     def collect(self) -> Iterator[Metric]:
+        models = self._models()
+        loads = {(name,): each.loads for name, each in models.items()}
         counters = (
             (
                 "requests",
@@ -73,6 +93,9 @@ class Metrics(Collector):
             ),
             ("refusals", "Requests that were answered with an error status.", ["status"], self._refusals),
             ("tokens", "Prompt tokens, those of them that were cached, and completion tokens.", ["kind"], self._tokens),
+            ("model_requests", "As tabstop_requests.", ["model", "outcome"], self._model_requests),
+            ("model_tokens", "As tabstop_tokens.", ["model", "kind"], self._model_tokens),
+            ("model_loads", "How often the model has been loaded.", ["model"], loads),
         )
         for name, summary, labels, counts in counters:
             family = CounterMetricFamily(f"tabstop_{name}", summary, labels=labels)
@@ -81,9 +104,26 @@ class Metrics(Collector):
             yield family
         yield self._waits.family("tabstop_time_to_first_token_seconds", "From a request's arrival to its first token.")
         yield self._paces.family("tabstop_time_per_token_seconds", "A request's mean time for each later token.")
-        for name, (summary, value) in self._gauges().items():
-            yield GaugeMetricFamily(f"tabstop_{name}", summary, value)
+        waits = HistogramMetricFamily("tabstop_model_time_to_first_token_seconds", "For each model.", labels=["model"])
+        for name, histogram in self._model_waits.items():
+            waits.add_metric([name], histogram.buckets, histogram.sum)
+        yield waits
+        yield from self._gauges(models)
         yield self._bentoml_gauge()
+
+    def _gauges(self, models: Mapping[str, ModelState]) -> Iterator[Metric]:
+        yield GaugeMetricFamily("tabstop_queue_length", "Open requests, running or waiting.", self._open_requests())
+        for name, summary, part in (
+            ("waiting_sequences", "Sequences that wait for room in the batch or the cache.", "waiting_sequences"),
+            ("cache_pages", "The cache's pages.", "pages"),
+            ("cache_pages_in_use", "The pages that running sequences hold.", "pages_in_use"),
+        ):
+            total = sum(getattr(each.occupancy, part) for each in models.values())
+            yield GaugeMetricFamily(f"tabstop_{name}", summary, total)
+        loaded = GaugeMetricFamily("tabstop_model_loaded", "1 while the model is in memory.", labels=["model"])
+        for name, state in models.items():
+            loaded.add_metric([name], state.is_loaded)
+        yield loaded
 
     def _bentoml_gauge(self) -> Metric:
         """BentoCloud scales on this, so it has the name and the labels that BentoML's own middleware gives it."""

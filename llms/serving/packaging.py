@@ -32,6 +32,8 @@ class BuildArguments:
 
     model: str = ""
     """The store tag of a model to hold."""
+    other_models: list[str] = attrs.Factory(list)
+    """The tags of more. `variables` says how they are served."""
     variables: dict[str, str] = attrs.Factory(dict)
     packages: list[str] = attrs.Factory(list)
     base_image: str = ""

@@ -16,14 +16,15 @@ import circus.sighandler
 import click
 import psutil
 
+from configs import lineup, strict
 from configs.errors import TabstopError
 from configs.generation import GenerationOptions
 from configs.settings import DEFAULT_MODEL, Settings
-from llms.base import LLM
 from llms.serving.addresses import cannot_listen, claimable_address, is_loopback
-from llms.serving.host import ADDRESS_VARIABLE
+from llms.serving.budget import share_out
 from llms.serving.keys import Keys
-from llms.store import families
+from llms.serving.offers import Catalogue, Offer
+from llms.serving.welcome import ADDRESS_VARIABLE
 
 logger = logging.getLogger("tabstop")
 
@@ -31,36 +32,38 @@ _SUPERVISOR_VARIABLE = "_TABSTOP_SUPERVISOR"
 
 
 def prepare_to_serve(is_bento: bool) -> None:
-    """Checks the port and the settings, and imports the model. A mistake ends the command with one sentence."""
+    """Checks the port and the settings, and imports the models. A mistake ends the command with one sentence."""
     # Without this, a worker that cannot load its model is restarted for ever.
     os.environ["BENTOML_CONTAINERIZED"] = "true"
     if is_bento:
         os.environ.setdefault("TABSTOP_MODEL", DEFAULT_MODEL)  # a model that is named never falls back
-        os.environ.setdefault("TABSTOP_PACKED_CACHE_GB", "0")  # a container's disk is small, and does not last
     context = click.get_current_context(silent=True)
     given = context.params if context else {}
     host, port = given.get("host") or "0.0.0.0", given.get("port") or 3000
     try:
+        wanted = lineup.Lineup.from_environment()
+        # A container's disk is small, and does not last.
+        for name, value in {**({"packed_cache_gb": 0} if is_bento else {}), **wanted.shared}.items():
+            variable = strict.variable_name(name)
+            os.environ[variable] = os.environ.get(variable) or strict.as_variable(value)
         settings = Settings.from_environment()
         has_keys = Keys(settings).required
-        if settings.repository:
+        for folder in filter(None, {each.settings.get("repository", settings.repository) for each in wanted.entries}):
             from llms.editor.repository import require_folder
 
-            require_folder(settings.repository)
+            require_folder(folder)
         if context:
             os.environ[ADDRESS_VARIABLE] = claimable_address(host, port)
             if not has_keys and not is_loopback(host):
                 logger.warning("Listening on %s without an API key: anyone who can reach it can use the model.", host)
         GenerationOptions.resolve({}, {})
-        llm = LLM.for_model()
-        stored = llm.import_model()
+        offers = Catalogue(list(map(Offer.of, wanted.entries))).offers
+        if settings.memory_mb is not None:
+            share_out(offers, settings.memory_mb)
     except TabstopError as error:
         sys.exit(f"Error: {error}")
-    # So that the worker does not look for the model again. A family from elsewhere may store it in its own way.
-    is_built_in = type(llm) in families.built_in()
-    os.environ["TABSTOP_MODEL"] = str(stored.tag) if is_built_in else llm.model_id
-    if is_built_in:
-        os.environ["TABSTOP_FAMILY"] = f"{type(llm).__module__}:{type(llm).__name__}"
+    os.environ[lineup.MODELS_VARIABLE] = lineup.as_json([each.resolved for each in offers])
+    os.environ.pop(lineup.CONFIG_VARIABLE, None)
     os.environ[_SUPERVISOR_VARIABLE] = str(os.getpid())
     sys.excepthook = functools.partial(_report, host, port)
     circus.controller.SysHandler = _Signals

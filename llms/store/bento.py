@@ -49,6 +49,10 @@ def stored_models() -> list[bentoml.Model]:
     return sorted(ours, key=lambda model: model.creation_time, reverse=True)
 
 
+def size_on_disk(model: bentoml.Model) -> int:
+    return sum(path.stat().st_size for path in Path(model.path).iterdir())
+
+
 def damage(model: bentoml.Model) -> str | None:
     """The name of a file that is missing or has another size than it was stored with."""
     files = model.info.metadata.get("files")
@@ -69,18 +73,32 @@ def check(model: bentoml.Model) -> bentoml.Model:
     return model
 
 
-def save(tag: bentoml.Tag, labels: Mapping[str, str], write: Callable[[Path], None]) -> bentoml.Model:
+def save(
+    tag: bentoml.Tag, labels: Mapping[str, str], write: Callable[[Path], None], replace: bool = False
+) -> bentoml.Model:
     """Returns the model, after `write` has filled its folder if the store lacks it. It appears whole or not at all."""
     try:
-        if not whole(tag):
+        if replace or not whole(tag):
             with _staging() as folder:
-                if not whole(tag):  # another process may have stored it while this one waited
+                if replace or not whole(tag):  # another process may have stored it while this one waited
                     write(folder)
                     _describe(folder, tag, labels)
                     _publish(folder, tag)
     except OSError as error:
         raise ModelError(f"The model could not be stored in {root()}: {error.strerror or error}.") from None
     return bentoml.models.get(str(tag))
+
+
+def delete(model: bentoml.Model) -> None:
+    """It disappears whole, even if this is killed."""
+    try:
+        with _staging() as folder:
+            (root() / model.tag.latest_path()).unlink(missing_ok=True)
+            Path(model.path).rename(folder / "deleted")
+            with contextlib.suppress(OSError):  # it has other versions
+                (root() / model.tag.name).rmdir()
+    except OSError as error:
+        raise ModelError(f"{model.tag} could not be removed: {error.strerror or error}.") from None
 
 
 def root() -> Path:
@@ -127,7 +145,7 @@ def _publish(folder: Path, tag: bentoml.Tag) -> None:
         with path.open("rb") as file:
             os.fsync(file.fileno())
     target = root() / tag.path()
-    shutil.rmtree(target, ignore_errors=True)  # a damaged copy, which goes only now that its successor is ready
+    shutil.rmtree(target, ignore_errors=True)  # an earlier copy, which goes only now that its successor is ready
     target.parent.mkdir(exist_ok=True)
     # BentoML finds the newest version by itself when this note is absent.
     (latest := root() / tag.latest_path()).unlink(missing_ok=True)

@@ -55,6 +55,11 @@ class Origin:
         self._name, self._revision, self._refresh = name, revision, refresh
         self._tokenizer_name, self._base_name = tokenizer, base_model
 
+    @property
+    def source_name(self) -> str:
+        """As a stored model's label has it."""
+        return self._files.name
+
     def describe(self) -> Description:
         if self._stored:
             return Checkpoint(Path(self._stored.path))
@@ -164,7 +169,8 @@ class Origin:
     def _is_import(self, model: bentoml.Model) -> bool:
         labels = model.info.labels
         return (
-            labels["source"].lower() == self._name.lower()
+            "name" not in labels
+            and labels["source"].lower() == self._name.lower()
             and (self._revision or "main") in (labels["ref"], labels["revision"])
             and {key: labels[key] for key in ("tokenizer", "base_model") if key in labels} == self._choices
             and not bento.damage(model)

@@ -34,16 +34,20 @@ def require_disk(sizes: Sizes, store: Path) -> None:
             )
 
 
+def loaded_size(stored_bytes: int, description: Description, settings: Settings) -> tuple[int, str]:
+    """About how many bytes the weights take in memory, and at which precision."""
+    if description.quantisation or description.quantization_config:
+        return stored_bytes, description.quantisation or "its own precision"
+    config = description.config
+    precision, stored_as = settings.precision or "float16", config.get("dtype") or config.get("torch_dtype")
+    ratio = _BYTES_PER_WEIGHT[precision] / _BYTES_PER_WEIGHT.get(stored_as or "float32", 2)
+    return int(stored_bytes * ratio), precision
+
+
 def warn_of_memory(sizes: Sizes, description: Description, settings: Settings) -> None:
     """Only a warning, since a model may be imported for another machine."""
-    config = description.config
-    if description.quantisation or description.quantization_config:
-        precision, ratio = description.quantisation or "its own precision", 1.0
-    else:
-        precision, stored_as = settings.precision or "float16", config.get("dtype") or config.get("torch_dtype")
-        ratio = _BYTES_PER_WEIGHT[precision] / _BYTES_PER_WEIGHT.get(stored_as or "float32", 2)
     try:
-        resources.require_memory(int(sizes.to_store * ratio), precision)
+        resources.require_memory(*loaded_size(sizes.to_store, description, settings))
     except ModelError as error:
         from llms.backends.pytorch.devices import choose_device
 

@@ -21,7 +21,7 @@ def test_a_host_that_has_stopped_stays_closed_and_is_not_ready(tiny, monkeypatch
 
 def test_a_model_that_loads_after_the_host_has_stopped_is_closed(tiny, monkeypatch):
     llm, host = LLM.from_pretrained(tiny("qwen2")), Host()
-    monkeypatch.setattr(LLM, "from_pretrained", lambda: host.stop() or llm)
+    monkeypatch.setattr(LLM, "for_model", lambda _: host.stop() or llm)
     host._load()
     assert (host.ready, llm.engine_occupancy.pages) == (False, 0)
 

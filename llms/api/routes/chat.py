@@ -1,48 +1,42 @@
 """OpenAI's chat completions."""
 
-from collections.abc import Iterator, Mapping
-from typing import Any, Literal
+from collections.abc import Iterator
 
 import attrs
 from starlette.responses import Response
 
+from configs.chat import MAX_MESSAGES, ChatOptions, Message, for_template
 from configs.errors import InvalidValueError
 from configs.generation import MAX_ALTERNATIVES
 from configs.request import Request
 from configs.strict import field
 from llms.api.call import Endpoint, HTTPCall
 from llms.api.routes import openai
-from llms.api.routes.openai import Json, Part
+from llms.api.routes.openai import Json
+from llms.chat.messages import as_message, as_tool_call
 from llms.engine.task import Event, Token
 from llms.serving.generation import Generation
 
 _PROTOCOL = openai.Protocol("chatcmpl-", "chat.completion", "chat.completion.chunk")
 
 
-@attrs.frozen(kw_only=True)
-class Message:
-    role: Literal["system", "developer", "user", "assistant", "tool", "function"] = field(attrs.NOTHING, "Who speaks.")
-    content: str | tuple[Part, ...] = field("", "Text, or parts of text.")
-    tool_calls: tuple[Mapping[str, Any], ...] = field((), "Not supported.")
+@attrs.frozen(kw_only=True, slots=False)
+class WithLogprobs:
+    """As chat and Ollama ask for them."""
 
-
-@attrs.frozen(kw_only=True)
-class ChatBody(openai.OpenAIBody):
-    messages: tuple[Message, ...] = field(attrs.NOTHING, "The conversation.", 1, 4096)
     logprobs: bool = field(False, "Report each token's logprob.")
     top_logprobs: int = field(0, "Alternatives for each token.", 0, MAX_ALTERNATIVES)
-    tools: tuple[Mapping[str, Any], ...] = field((), "Not supported.")
-    functions: tuple[Mapping[str, Any], ...] = field((), "Not supported.")
 
-    def __attrs_post_init__(self) -> None:
-        if (
-            self.tools
-            or self.functions
-            or any(each.tool_calls or each.role in ("tool", "function") for each in self.messages)
-        ):
-            raise InvalidValueError("Tools are not supported.", "tools")
+    @property
+    def alternatives(self) -> int | None:
         if self.top_logprobs and not self.logprobs:
             raise InvalidValueError("top_logprobs needs logprobs to be true.", "top_logprobs")
+        return self.top_logprobs if self.logprobs else None
+
+
+@attrs.frozen(kw_only=True, slots=False)
+class ChatBody(openai.OpenAIBody, WithLogprobs, ChatOptions):
+    messages: tuple[Message, ...] = field(attrs.NOTHING, "The conversation.", 1, MAX_MESSAGES)
 
 
 async def complete(call: HTTPCall[ChatBody]) -> Response:
@@ -51,20 +45,26 @@ async def complete(call: HTTPCall[ChatBody]) -> Response:
     begun: set[int] = set()
 
     def choice(event: Event, first: bool = True, **message: Json) -> Json:
-        logprobs = {"content": _logprobs(event), "refusal": None} if call.body.logprobs and event.tokens else None
+        logprobs = {"content": token_logprobs(event), "refusal": None} if call.body.logprobs and event.tokens else None
         own = {"index": event.index, **message, "logprobs": logprobs, "finish_reason": event.finish_reason}
         return own | openai.extra_fields(generation, event, first)
 
     def whole(event: Event) -> Json:
-        return choice(event, message={"role": "assistant", "content": event.text, "refusal": None})
+        return choice(event, message=as_message(event) | {"refusal": None})
 
     def deltas(event: Event) -> Iterator[Json]:
         # Node's helper needs a role first, and would count logprobs twice if they came with it.
         if event.index not in begun:
             begun.add(event.index)
             yield choice(Event(event.index), delta={"role": "assistant", "content": ""})
-        if event.text or event.tokens:
-            yield choice(attrs.evolve(event, finish_reason=None), first=False, delta={"content": event.text})
+        # While a call is held back the deltas are empty, and keep the client from timing out.
+        if event.text or event.tokens or event.reasoning:
+            delta = {"content": event.text} | ({"reasoning_content": event.reasoning} if event.reasoning else {})
+            yield choice(attrs.evolve(event, finish_reason=None), first=False, delta=delta)
+        for place, made in enumerate(event.tool_calls):
+            yield choice(
+                Event(event.index), first=False, delta={"tool_calls": [{"index": place, **as_tool_call(made)}]}
+            )
         if event.finish_reason:
             yield choice(Event(event.index, finish_reason=event.finish_reason), first=False, delta={})
 
@@ -72,22 +72,18 @@ async def complete(call: HTTPCall[ChatBody]) -> Response:
 
 
 def _request(call: HTTPCall[ChatBody]) -> Request:
-    options = call.options({"max_tokens": -1}, logprobs=call.body.top_logprobs if call.body.logprobs else None)
-    if options.echo:
-        raise InvalidValueError("echo is not supported in chat.", "echo")
-    prediction = call.body.predicted_text
-    return Request("", options, messages=_messages(call), prediction=prediction, chosen_options=call.chosen_options)
+    body = call.body
+    return Request(
+        "",
+        call.options({"max_tokens": -1}, logprobs=body.alternatives),
+        messages=for_template(body.messages),
+        chat=body,
+        prediction=body.predicted_text,
+        chosen_options=call.chosen_options,
+    )
 
 
-def _messages(call: HTTPCall[ChatBody]) -> tuple[dict[str, str], ...]:
-    messages = []
-    for message in call.body.messages:
-        role = "system" if message.role == "developer" else message.role
-        messages.append({"role": role, "content": openai.joined(message.content, "messages")})
-    return tuple(messages)
-
-
-def _logprobs(event: Event) -> Iterator[Json]:
+def token_logprobs(event: Event) -> Iterator[Json]:
     # The end token is no part of the content.
     tokens = event.tokens[:-1] if isinstance(event.stopped_by, int) else event.tokens
     return (_entry(token) | {"top_logprobs": list(map(_entry, token.alternatives))} for token in tokens)
@@ -97,4 +93,4 @@ def _entry(token: Token) -> Json:
     return {"token": token.text, "logprob": token.logprob, "bytes": list(token.bytes)}
 
 
-ENDPOINTS = (Endpoint("/v1/chat/completions", complete, ChatBody, options_in=""),)
+ENDPOINTS = (Endpoint("/v1/chat/completions", complete, ChatBody, options_in="", is_chat=True),)

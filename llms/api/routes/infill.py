@@ -111,7 +111,7 @@ def _reply(call: HTTPCall[InfillBody], generation: Generation, choice: Event, **
     sampling = {name: getattr(task.options, name) for name in ("temperature", "top_k", "top_p", "stop")}
     reply = _progress(generation, choice, len(choice.tokens)) | {
         "stop": True,
-        "model": llm.name,
+        "model": call.offer.name,
         "generation_settings": {
             "n_ctx": llm.backend.context_length,
             "n_predict": task.max_tokens,

@@ -7,13 +7,14 @@ from typing import Any, Literal
 import attrs
 from starlette.responses import Response
 
-from configs.errors import InvalidValueError
+from configs.chat import Part, joined
 from configs.strict import field
-from llms.api.call import Endpoint, HTTPCall
+from llms.api.call import Endpoint, HTTPCall, never
 from llms.api.replies import listed_passages, streamed_reply, whole_reply
 from llms.api.responses import JSONResponse
 from llms.engine.task import Event
 from llms.serving.generation import Generation
+from llms.serving.offers import Offer
 
 Json = dict[str, Any]
 
@@ -24,41 +25,18 @@ class StreamOptions:
 
 
 @attrs.frozen(kw_only=True)
-class ResponseFormat:
-    type: str = field("text", "Only `text` is supported.")
-
-    def __attrs_post_init__(self) -> None:
-        if self.type != "text":
-            message = "A response_format other than text, such as JSON, is not supported."
-            raise InvalidValueError(message, "response_format")
-
-
-@attrs.frozen(kw_only=True)
-class Part:
-    type: str = field("text", "Only `text` is supported.")
-    text: str = field("", "Parts are joined with nothing between them.")
-
-
-def joined(content: str | tuple[Part, ...], name: str) -> str:
-    if isinstance(content, str):
-        return content
-    if any(part.type != "text" for part in content):
-        raise InvalidValueError("Images, audio and files are not supported; send only text.", name)
-    return "".join(part.text for part in content)
-
-
-@attrs.frozen(kw_only=True)
 class Prediction:
     type: Literal["content"] = field("content", "As OpenAI's.")
     content: str | tuple[Part, ...] = field(attrs.NOTHING, "Text, or parts of text.")
 
 
-@attrs.frozen(kw_only=True)
+@attrs.frozen(kw_only=True, slots=False)
 class OpenAIBody:
     stream: bool = field(False, "Send the reply as server-sent events.")
     stream_options: StreamOptions = field(StreamOptions(), "As OpenAI's.")
-    response_format: ResponseFormat = field(ResponseFormat(), "Only text is supported.")
     prediction: Prediction | None = field(None, "What the reply will probably be. It changes only the speed.")
+    n_indent: int = field(0, "Only /infill has it.", high=0)
+    t_max_predict_ms: float = field(0.0, "Only /infill has it.", high=0)
 
     @property
     def predicted_text(self) -> str | None:
@@ -82,13 +60,12 @@ async def reply(
 ) -> Response:
     """`choice` writes a whole choice, and `deltas` the streamed parts for one event."""
     body: OpenAIBody = call.body
-    llm = call.llm
     head = {
         "id": protocol.id_prefix + secrets.token_hex(12),
         "object": protocol.chunk if body.stream else protocol.whole,
         "created": generation.created,
-        "model": llm.name,
-        "system_fingerprint": llm.fingerprint,
+        "model": call.offer.name,
+        "system_fingerprint": call.llm.fingerprint,
         "seed": generation.usage.seed,
     }
     if not body.stream:
@@ -128,27 +105,33 @@ def _usage(generation: Generation) -> Json:
     }
 
 
-def _model(call: HTTPCall[None]) -> Json:
-    llm = call.llm
+def _model(call: HTTPCall[None], offer: Offer) -> Json:
     return {
-        "id": llm.name,
+        "id": offer.name,
         "object": "model",
-        "created": int(llm.model_facts.stored_at.timestamp()),
+        "created": int(offer.stored.creation_time.timestamp()),
         "owned_by": "tabstop",
-        "max_model_len": llm.backend.context_length,
-        "fill_in_the_middle": llm.model_facts.fills_in_the_middle,
-        "fim_format": llm.model_facts.fim_format and llm.model_facts.fim_format.name,
+        "max_model_len": offer.abilities.context_length,
+        "fill_in_the_middle": offer.abilities.fills_in_the_middle,
+        "fim_format": offer.abilities.fim_format,
+        "names": call.host.catalogue.names_of(offer),
+        "loaded": call.host.registry.slots[offer].is_loaded,
+        "chat_default": offer is call.host.catalogue.for_chat,
     }
 
 
 async def list_models(call: HTTPCall[None]) -> Response:
-    """The one model that is served."""
-    return JSONResponse({"object": "list", "data": [_model(call)]})
+    """The models that are served, the default first."""
+    models = await call.host.threads.run(lambda: [_model(call, each) for each in call.host.catalogue.offers])
+    return JSONResponse({"object": "list", "data": models})
 
 
 async def get_model(call: HTTPCall[None]) -> Response:
-    """The same model, under any name."""
-    return JSONResponse(_model(call))
+    """The model that a request with this name gets."""
+    return JSONResponse(await call.host.threads.run(_model, call, call.offer))
 
 
-ENDPOINTS = (Endpoint("/v1/models", list_models), Endpoint("/v1/models/{name:path}", get_model))
+ENDPOINTS = (
+    Endpoint("/v1/models", list_models, needs_model=never),
+    Endpoint("/v1/models/{name:path}", get_model, needs_model=never),
+)

@@ -1,6 +1,6 @@
 """Text Generation Inference's /generate, which llm-ls and llm-vscode call."""
 
-from typing import Any
+from typing import Any, Literal
 
 import attrs
 from starlette.responses import Response
@@ -18,13 +18,24 @@ from llms.serving.generation import Generation
 
 
 @attrs.frozen(kw_only=True)
+class TypedGrammar:
+    type: Literal["json", "json_schema", "regex"] = field(attrs.NOTHING, "What `value` is.")
+    value: Any = field(attrs.NOTHING, "A JSON schema, an object with one as its `schema`, or a regular expression.")
+
+    @property
+    def as_structured_outputs(self) -> dict[str, Any]:
+        is_wrapped = self.type == "json_schema" and isinstance(self.value, dict) and "schema" in self.value
+        return {"regex" if self.type == "regex" else "json": self.value["schema"] if is_wrapped else self.value}
+
+
+@attrs.frozen(kw_only=True)
 class Parameters:
     return_full_text: bool = field(False, "The text starts with the prompt.")
     details: bool = field(False, "Add the finish reason, the seed, and each token with its logprob.")
     decoder_input_details: bool = field(False, "Add the prompt's tokens to the details, as `prefill`.")
     top_n_tokens: int = field(0, "Add this many alternatives for each token to the details.", 0, MAX_ALTERNATIVES)
     truncate: int | None = field(None, "Keep only this many tokens of the prompt's end.", 1)
-    grammar: Any = field(None, "Not supported.")
+    grammar: TypedGrammar | str | None = field(None, "What the reply must follow. A string is GBNF or Lark.")
 
 
 @attrs.frozen(kw_only=True)
@@ -54,8 +65,8 @@ async def generate(call: HTTPCall[GenerateBody]) -> Response:
 
 def _options(call: HTTPCall[GenerateBody]) -> GenerationOptions:
     own, given = call.body.parameters, dict(call.fields.get("parameters") or {})
-    if own.grammar is not None:
-        raise InvalidValueError("grammar is not supported.", "grammar")
+    if isinstance(own.grammar, TypedGrammar):
+        given |= {"grammar": None, "structured_outputs": own.grammar.as_structured_outputs}
     if own.details or own.decoder_input_details or own.top_n_tokens:
         given |= {"logprobs": own.top_n_tokens, "echo": own.decoder_input_details}
     samples = any(given.get(name) for name in SAMPLING) or given.get("best_of") not in (None, 1)

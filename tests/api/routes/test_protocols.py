@@ -67,10 +67,8 @@ def test_a_model_without_a_template_gets_the_plain_one(api, gpt2):
 @pytest.mark.parametrize(
     "body",
     [
-        {"tools": [{"type": "function"}]},
-        {"response_format": {"type": "json_object"}},
+        {"functions": [{"name": "f"}]},
         {"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:"}}]}]},
-        {"messages": [{"role": "tool", "content": "3"}]},
         {"echo": True},
     ],
 )
@@ -179,6 +177,6 @@ def test_any_sampling_option_makes_generate_sample(api, name):
 
 
 def test_what_a_route_lacks_is_refused_and_not_dropped(api):
-    assert api.refused("/v1/completions", response_format={"type": "json_object"})["param"] == "response_format"
+    assert api.refused("/v1/completions", response_format={"type": "json_schema"})["param"] == "response_format"
     assert api.refused("/infill", best_of=2, stream=True)["param"] == "best_of"
     assert "does not stream" in api.post("/generate", json={"inputs": "A", "stream": True}).json()["error"]

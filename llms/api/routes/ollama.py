@@ -1,0 +1,207 @@
+"""Ollama's /api/generate and /api/chat."""
+
+import datetime
+import re
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, Literal
+
+import attrs
+from starlette.responses import Response
+
+from configs import fim
+from configs.chat import MAX_MESSAGES, ChatOptions, Message, Tool, for_template
+from configs.errors import InvalidValueError
+from configs.generation import GenerationOptions
+from configs.grammars import ANY_OBJECT, Schema
+from configs.request import Request
+from configs.strict import field
+from llms.api import foreign_fields
+from llms.api.call import Endpoint, HTTPCall
+from llms.api.errors import HEADERS, message_of, status_of
+from llms.api.replies import streamed_reply, whole_reply
+from llms.api.responses import JSONResponse, LargeJSONResponse, LineStream
+from llms.api.routes.chat import WithLogprobs, token_logprobs
+from llms.api.routes.openai import Json
+from llms.engine.task import Event
+from llms.serving.generation import Generation
+
+DEFAULTS = {"max_tokens": -1, "temperature": 0.8, "top_k": 40, "top_p": 0.9}
+_NO_TIME = re.compile(r"0(?:\.0*)?[a-zµ]{0,2}")
+
+
+@attrs.frozen(kw_only=True)
+class Options:
+    num_predict: int | None = field(None, "The most new tokens. Any negative number is all that fit.")
+
+
+@attrs.frozen(kw_only=True)
+class OllamaBody(WithLogprobs):
+    stream: bool = field(True, "Send the reply as lines of JSON.")
+    format: Literal["", "json"] | Schema = field("", "`json` for any JSON object, or a JSON schema.")
+    think: bool | str | None = field(None, "Whether the model thinks, or how hard.")
+    keep_alive: float | str | None = field(None, "0 closes the model after the reply. Other times are ignored.")
+    options: Options = field(Options(), "Ollama's options, and any of tabstop's.")
+
+    @property
+    def unloads(self) -> bool:
+        return bool(_NO_TIME.fullmatch(str(self.keep_alive)))
+
+    @property
+    def is_empty(self) -> bool:
+        """Such a request only loads the model, or unloads it."""
+        raise NotImplementedError
+
+    def chat_options(self, **others: Any) -> ChatOptions:
+        if isinstance(self.think, bool):
+            return ChatOptions(chat_template_kwargs={"enable_thinking": self.think}, **others)
+        return ChatOptions(reasoning_effort=self.think, **others)
+
+
+@attrs.frozen(kw_only=True)
+class GenerateBody(OllamaBody):
+    prompt: str = field("", "A question for a model that has a chat template, and otherwise text to continue.")
+    suffix: str = field("", "The text after the cursor.")
+    system: str = field("", "A system message, where the chat template applies.")
+    raw: bool = field(False, "Apply no chat template.")
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self.prompt or self.suffix)
+
+
+@attrs.frozen(kw_only=True)
+class ChatBody(OllamaBody):
+    messages: tuple[Message, ...] = field(
+        (), "The conversation. A last one by the assistant is continued.", high=MAX_MESSAGES
+    )
+    tools: tuple[Tool, ...] = field((), "Functions that the model may call.")
+
+    @property
+    def is_empty(self) -> bool:
+        return not self.messages
+
+
+async def generate(call: HTTPCall[GenerateBody]) -> Response:
+    """Ollama's: answers a prompt, continues it if `raw`, or fills in the middle before a `suffix`."""
+
+    def content(event: Event) -> Json:
+        return {"response": event.text} | ({"thinking": event.reasoning} if event.reasoning else {})
+
+    return await _answer(call, lambda: _generate_request(call), content)
+
+
+async def chat(call: HTTPCall[ChatBody]) -> Response:
+    """Ollama's: answers a conversation."""
+
+    def content(event: Event) -> Json:
+        calls = [
+            {"id": made.id, "function": {"index": place, "name": made.name, "arguments": made.arguments}}
+            for place, made in enumerate(event.tool_calls)
+        ]
+        optional = {name: value for name, value in (("thinking", event.reasoning), ("tool_calls", calls)) if value}
+        return {"message": {"role": "assistant", "content": event.text, **optional}}
+
+    return await _answer(call, lambda: _chat_request(call), content)
+
+
+def _generate_request(call: HTTPCall[GenerateBody]) -> Request:
+    body, family = call.body, call.llm.config.defaults
+    low = _options(call, DEFAULTS | {"temperature": family.get("temperature", DEFAULTS["temperature"])}).temperature
+    request = _new_request(call)
+    # twinny lays its prompt out with markers, and does not say `raw`.
+    is_laid_out = body.raw or body.suffix or _has_fim_markers(body.prompt)
+    if is_laid_out or not (call.offer.card.chat_template or body.system):
+        return attrs.evolve(request, prompt=body.prompt, suffix=body.suffix or None, editor_temperature=low)
+    system = [{"role": "system", "content": body.system}] if body.system else []
+    return attrs.evolve(request, messages=(*system, {"role": "user", "content": body.prompt}), chat=body.chat_options())
+
+
+def _has_fim_markers(prompt: str) -> bool:
+    spelt = (each.markers.spellings for each in fim.FORMATS.values())
+    return any(all(marker.removeprefix("▁") in prompt for marker in markers) for markers in spelt)
+
+
+def _chat_request(call: HTTPCall[ChatBody]) -> Request:
+    body, last = call.body, call.body.messages[-1]
+    continues = last.role == "assistant" and not last.tool_calls
+    options = body.chat_options(tools=body.tools, continue_final_message=continues)
+    return attrs.evolve(_new_request(call), messages=for_template(body.messages), chat=options)
+
+
+def _new_request(call: HTTPCall[Any]) -> Request:
+    foreign_fields.refuse_unsupported(call.fields)
+    return Request("", _options(call, DEFAULTS), chosen_options=GenerationOptions.chosen_in(_given(call)))
+
+
+def _given(call: HTTPCall[Any]) -> Mapping[str, Any]:
+    return call.fields.get("options") or {}
+
+
+def _options(call: HTTPCall[Any], defaults: Mapping[str, Any]) -> GenerationOptions:
+    body: OllamaBody = call.body
+    given = {**_given(call), "logprobs": body.alternatives}
+    if body.options.num_predict is not None:
+        given["num_predict"] = body.options.num_predict if body.options.num_predict > 0 else -1
+    if body.format != "":
+        given["json_schema"] = ANY_OBJECT if body.format == "json" else body.format
+    options = GenerationOptions.resolve(
+        defaults, foreign_fields.translated(given, call.llm.tokenizer), ignore_unknown=True
+    )
+    if options.n > 1:
+        raise InvalidValueError("Ollama's routes give one reply; OpenAI's take an n above 1.", "n")
+    return options
+
+
+async def _answer(call: HTTPCall[Any], request: Callable[[], Request], content: Callable[[Event], Json]) -> Response:
+    body: OllamaBody = call.body
+    if body.unloads:
+        call.host.registry.close_when_free(call.offer)
+
+    def part(event: Event, **end: Any) -> Json:
+        head = {"model": call.offer.name, "created_at": datetime.datetime.now(datetime.UTC).isoformat()}
+        logprobs = {"logprobs": token_logprobs(event)} if body.logprobs else {}
+        return head | content(event) | logprobs | {"done": bool(end), **end}
+
+    if body.is_empty:
+        return await LargeJSONResponse.of(part(Event(), done_reason="unload" if body.unloads else "load"))
+    generation = await Generation.prepare(call, lambda: [request()])
+    if not body.stream:
+        (choice,) = await generation.collect()
+        return await whole_reply(generation, part(choice, **_ending(generation, choice)))
+
+    def parts(event: Event) -> Iterator[Json]:
+        if not event.finish_reason or event.text or event.reasoning or event.tool_calls or body.logprobs:
+            yield part(event)
+        if event.finish_reason:
+            yield part(Event(), **_ending(generation, event))
+
+    return await streamed_reply(generation, parts, kind=LineStream, describe_error=error_body)
+
+
+def _ending(generation: Generation, last: Event) -> Json:
+    usage = generation.usage
+    seconds = {"total": usage.duration, "load": 0, "prompt_eval": usage.wait, "eval": usage.duration - usage.wait}
+    return {
+        "done_reason": "length" if last.finish_reason == "length" else "stop",
+        "prompt_eval_count": usage.prompt_tokens,
+        "eval_count": usage.completion_tokens,
+        **{f"{name}_duration": round(1e9 * each) for name, each in seconds.items()},
+    }
+
+
+def error_body(error: Exception) -> Json:
+    return {"error": message_of(error)}
+
+
+def refuse(error: Exception) -> Response:
+    return JSONResponse(error_body(error), status := status_of(error), HEADERS.get(status))
+
+
+def _needs_model(body: OllamaBody) -> bool:
+    return not (body.is_empty and body.unloads)
+
+
+ENDPOINTS = (
+    Endpoint("/api/generate", generate, GenerateBody, refuse, options_in="options", needs_model=_needs_model),
+    Endpoint("/api/chat", chat, ChatBody, refuse, options_in="options", is_chat=True, needs_model=_needs_model),
+)

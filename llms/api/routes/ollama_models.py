@@ -1,0 +1,142 @@
+"""Ollama's routes that list and describe models. None loads one, and none changes the store."""
+
+import datetime
+import hashlib
+import time
+from typing import Any
+
+import attrs
+from starlette.responses import Response
+
+import llms
+from configs.strict import field
+from llms.api.call import Endpoint, HTTPCall, never
+from llms.api.errors import HTTPError
+from llms.api.responses import JSONResponse
+from llms.api.routes.ollama import refuse
+from llms.api.routes.openai import Json
+from llms.chat.template import ChatTemplate
+from llms.serving.offers import Offer
+from llms.serving.registry import Slot
+
+# The release whose API this follows. Copilot refuses one before 0.6.4.
+_API_VERSION = "0.12.11"
+# Ollama says "for ever" with a date that is about this far away.
+_FOR_EVER = datetime.timedelta(days=100_000)
+
+
+@attrs.frozen(kw_only=True)
+class ShowBody:
+    model: str = field("", "Its name.", aliases=("name",))
+
+
+@attrs.frozen
+class AnyBody:
+    pass
+
+
+async def version(_: HTTPCall[None]) -> Response:
+    """The version of Ollama's API that is followed, and tabstop's own."""
+    return JSONResponse({"version": _API_VERSION, "tabstop": llms.__version__})
+
+
+async def tags(call: HTTPCall[None]) -> Response:
+    """The models that are served."""
+    return JSONResponse({"models": await call.host.threads.run(list, map(_listed, call.host.catalogue.offers))})
+
+
+async def running(call: HTTPCall[None]) -> Response:
+    """The models that are loaded."""
+    loaded = [each for each in call.host.registry.slots.values() if each.is_loaded]
+    return JSONResponse({"models": await call.host.threads.run(list, map(_running, loaded))})
+
+
+async def show(call: HTTPCall[ShowBody]) -> Response:
+    """What a model can do."""
+    return JSONResponse(await call.host.threads.run(_shown, call.offer))
+
+
+def _listed(offer: Offer) -> Json:
+    return {
+        "name": offer.name,
+        "model": offer.name,
+        "modified_at": offer.stored.creation_time.isoformat(),
+        "size": offer.card.stored_bytes,
+        "digest": hashlib.sha256(str(offer.stored.tag).encode()).hexdigest(),
+        "details": _details(offer),
+    }
+
+
+def _details(offer: Offer) -> Json:
+    count, card = offer.parameter_count, offer.card
+    return {
+        "parent_model": "",
+        "format": "safetensors",
+        "family": card.architecture,
+        "families": [card.architecture],
+        "parameter_size": f"{count / 1e9:.1f}B" if count >= 1e9 else f"{count / 1e6:.2f}M",
+        "quantization_level": card.precision,
+    }
+
+
+def _running(slot: Slot) -> Json:
+    offer, left = slot.offer, min(slot.closes_at - time.monotonic(), _FOR_EVER.total_seconds())
+    return _listed(offer) | {
+        "size": offer.card.weight_bytes,
+        "size_vram": 0 if offer.abilities.device == "cpu" else offer.card.weight_bytes,
+        "context_length": offer.abilities.context_length,
+        "expires_at": (datetime.datetime.now(datetime.UTC) + datetime.timedelta(seconds=left)).isoformat(),
+    }
+
+
+def _shown(offer: Offer) -> Json:
+    abilities, card = offer.abilities, offer.card
+    can = {
+        "completion": True,
+        "insert": abilities.fills_in_the_middle,
+        "tools": card.chat_template,
+        "thinking": card.chat_template and ChatTemplate(card.chat_template).thinking,
+    }
+    context = {f"{card.architecture}.context_length": abilities.context_length} if abilities.context_length else {}
+    return {
+        "capabilities": [name for name, is_able in can.items() if is_able],
+        # Continue sends a suffix only if the template names it.
+        "template": "{{ .Prompt }}{{ .Suffix }}" if abilities.fills_in_the_middle else "{{ .Prompt }}",
+        "parameters": f"num_ctx {abilities.context_length}" if context else "",
+        "modelfile": "",
+        "details": _details(offer),
+        "modified_at": offer.stored.creation_time.isoformat(),
+        "model_info": {
+            "general.architecture": card.architecture,
+            "general.basename": offer.name,
+            "general.parameter_count": offer.parameter_count,
+            **context,
+        },
+    }
+
+
+def _refusing(path: str, message: str, method: str = "POST") -> Endpoint:
+    async def answer(_: HTTPCall[Any]) -> Response:
+        raise HTTPError(400, message)
+
+    answer.__doc__ = f"Refused. {message}"
+    return Endpoint(path, answer, AnyBody, refuse, needs_model=never, method=method)
+
+
+def _use(command: str) -> str:
+    return f"tabstop's store is not changed over HTTP. On the server, run {command}."
+
+
+ENDPOINTS = (
+    Endpoint("/api/tags", tags, refuse=refuse, needs_model=never),
+    Endpoint("/api/show", show, ShowBody, refuse, needs_model=never),
+    Endpoint("/api/ps", running, refuse=refuse, needs_model=never),
+    Endpoint("/api/version", version, refuse=refuse, needs_model=never),
+    _refusing("/api/pull", _use("`tabstop import MODEL`, and name the model in `tabstop serve`")),
+    _refusing("/api/create", _use("`tabstop import MODEL --name NAME`")),
+    _refusing("/api/copy", _use("`tabstop import MODEL --name NAME`")),
+    _refusing("/api/push", _use("`bentoml models push TAG`")),
+    _refusing("/api/delete", _use("`tabstop remove MODEL`"), "DELETE"),
+    _refusing("/api/embed", "tabstop serves no embeddings."),
+    _refusing("/api/embeddings", "tabstop serves no embeddings."),
+)

@@ -1,0 +1,56 @@
+"""A running server, for the commands that talk to one."""
+
+import contextlib
+import json
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import httpx
+
+from configs.errors import TabstopError, UnavailableError
+from llms.serving.keys import checked_key
+
+
+class NoServerError(UnavailableError):
+    pass
+
+
+class Remote:
+    def __init__(self, url: str, api_key: str | None) -> None:
+        self.url = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
+        headers = {"authorization": f"Bearer {checked_key(api_key)}"} if api_key else {}
+        # A model may take minutes to load.
+        self._http = httpx.Client(headers=headers, timeout=httpx.Timeout(None, connect=5), trust_env=False)
+
+    def get(self, path: str) -> Any:
+        with self._response("GET", path, timeout=30) as response:
+            return json.loads(response.read())
+
+    def model_called(self, name: str | None) -> str | None:
+        """Its id, if the server has it. Without a name, the one for chat."""
+        for model in self.get("/v1/models")["data"]:
+            if model.get("chat_default") if name is None else name.lower() in map(str.lower, model.get("names", ())):
+                return str(model["id"])
+        return None
+
+    def events(self, path: str, body: Mapping[str, Any]) -> Iterator[Any]:
+        with self._response("POST", path, json={**body, "stream": True}) as response:
+            for event in (json.loads(line[6:]) for line in response.iter_lines() if line.startswith("data: {")):
+                if "error" in event:
+                    raise TabstopError(event["error"]["message"])
+                yield event
+
+    @contextlib.contextmanager
+    def _response(self, method: str, path: str, **arguments: Any) -> Iterator[httpx.Response]:
+        try:
+            with self._http.stream(method, self.url + path, **arguments) as response:
+                if not response.is_success:
+                    error = json.loads(response.read())["error"]
+                    raise TabstopError(error if isinstance(error, str) else error["message"])
+                yield response
+        except httpx.ConnectError:
+            raise NoServerError(f"No server answers at {self.url}; `tabstop serve` starts one.") from None
+        except (httpx.HTTPError, httpx.InvalidURL) as error:
+            raise UnavailableError(f"The server at {self.url} did not answer: {error}.") from None
+        except (json.JSONDecodeError, KeyError):
+            raise TabstopError(f"What answers at {self.url} is not tabstop.") from None

@@ -1,0 +1,102 @@
+import itertools
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from configs.chat import ChatOptions
+from llms.chat.calls import FORMATS
+from llms.chat.parsing import EventParser
+from llms.chat.template import Thinking
+from llms.chat.turn import Turn
+from llms.engine.task import Event, join_events
+from tests.support.chats import CLOCK, WEATHER
+
+BY_NAME = {each.name: each for each in FORMATS}
+PARIS = [("weather", {"city": "Paris", "days": 2})]
+QWEN_CALL = '<tool_call>\n{"name": "weather", "arguments": {"city": "Paris", "days": 2}}\n</tool_call>'
+
+
+def tagged(**arguments):
+    parameters = "".join(f"<parameter={name}>\n{value}\n</parameter>\n" for name, value in arguments.items())
+    return f"<tool_call>\n<function=weather>\n{parameters}</function>\n</tool_call>"
+
+
+def parse(pieces, form="qwen", is_thinking=False, finish="stop", **options):
+    chat = ChatOptions.read({"tools": [WEATHER, CLOCK]} | options)
+    thinking = Thinking("<think>", "</think>")
+    parser = EventParser(Turn(options=chat, call_format=BY_NAME[form], thinking=thinking, is_thinking=is_thinking))
+    (whole,) = join_events([*(parser(Event(0, each)) for each in pieces), parser(Event(0, finish_reason=finish))])
+    return whole.reasoning, whole.text, [(each.name, each.arguments) for each in whole.tool_calls], whole.finish_reason
+
+
+@pytest.mark.parametrize(
+    ("form", "reply", "text", "calls"),
+    [
+        ("qwen", f"I will look.\n\n{QWEN_CALL}\n{QWEN_CALL}\n", "I will look.", PARIS * 2),
+        ("qwen", QWEN_CALL.removesuffix("</tool_call>"), "", PARIS),
+        ("qwen", '<tool_call>{"name": "clock"}</tool_call> Done.', " Done.", [("clock", {})]),
+        ("qwen", '<tool_call>{"name": "x", "arguments": "{\\"a\\": 1}"}</tool_call>', "", [("x", {"a": 1})]),
+        ("qwen", '<tool_call>{"name": "x", "arguments": {"a": "</tool_call>"}}', "", [("x", {"a": "</tool_call>"})]),
+        ("qwen-coder", tagged(city="Paris", days=2), "", PARIS),
+        ("qwen-coder", tagged(city="75001", days="soon"), "", [("weather", {"city": "75001", "days": "soon"})]),
+        ("qwen-coder", tagged(city="  a\n</parameter> b\n"), "", [("weather", {"city": "  a\n</parameter> b\n"})]),
+        ("qwen-coder", tagged(more="{'a': True}", no="NaN"), "", [("weather", {"more": {"a": True}, "no": "NaN"})]),
+        ("llama3", '\n{"name": "weather", "parameters": {"city": "Paris", "days": 2}}', "", PARIS),
+        ("mistral", "Hm.[TOOL_CALLS]clock[ARGS]{}[TOOL_CALLS]clock[CALL_ID]a1[ARGS]{}", "Hm.", [("clock", {})] * 2),
+        ("mistral-array", '[TOOL_CALLS] [{"name": "clock", "arguments": {}, "id": "a"}]', "", [("clock", {})]),
+    ],
+)
+def test_a_call_is_read_whole_or_a_character_at_a_time(form, reply, text, calls):
+    assert parse([reply], form) == parse(reply, form) == ("", text, calls, "tool_calls")
+
+
+@pytest.mark.parametrize(
+    ("form", "reply"),
+    [
+        ("qwen", "  Write <tool_call> to call one. \n"),
+        ("qwen", QWEN_CALL[:40]),
+        ("qwen", '<tool_call>{"name": "x", "arguments": {"a": NaN}}</tool_call>'),
+        ("qwen", '<tool_call>{"name": "x", "arguments": [1]}</tool_call>'),
+        ("qwen", "<tool_call>" + "[" * 5000),
+        ("qwen-coder", tagged(city="Paris")[:50]),
+        ("llama3", '{"name": "Ada", "parameters": {}}'),
+        ("llama3", 'Like so: {"name": "clock", "parameters": {}}'),
+        ("mistral-array", "[TOOL_CALLS][]"),
+        ("qwen", "<thin"),
+        ("qwen", "First <think>a</think> b"),
+    ],
+)
+def test_what_is_no_whole_call_stays_text(form, reply):
+    assert parse([reply], form) == parse(reply, form) == ("", reply, [], "stop")
+
+
+def test_thinking_is_set_apart_and_hides_the_calls_in_it():
+    reply = f"<think>\nPerhaps {QWEN_CALL}\n\nNo.\n</think>\n\n  Yes."
+    thought = f"Perhaps {QWEN_CALL}\n\nNo."
+    assert parse(reply) == parse(reply.removeprefix("<think>"), is_thinking=True) == (thought, "  Yes.", [], "stop")
+    assert parse(reply, include_reasoning=False)[:2] == ("", "  Yes.")
+    assert parse("<think>a</think>b", reasoning_format="none")[:2] == ("", "<think>a</think>b")
+    assert parse("<think>cut </thi", finish="length") == ("cut </thi", "", [], "length")
+
+
+def test_a_reply_that_is_cut_off_says_so_and_keeps_its_whole_calls():
+    assert parse([QWEN_CALL, "<tool_call>{"], finish="length") == ("", "<tool_call>{", PARIS, "length")
+
+
+def test_only_the_first_call_counts_where_one_is_allowed():
+    assert parse([QWEN_CALL * 2], parallel_tool_calls=False)[2] == PARIS
+
+
+_PIECES = ["<think>", "</think>", "<tool_call>", "</tool_call>", "\n", " ", "a", "<", "{", QWEN_CALL, tagged(days=1)]
+
+
+@given(
+    text=st.lists(st.sampled_from([*_PIECES, "[TOOL_CALLS]", "clock[ARGS]{}"]), max_size=10).map("".join),
+    cuts=st.sets(st.integers(0, 200)),
+    form=st.sampled_from(list(BY_NAME)),
+    is_thinking=st.booleans(),
+)
+def test_the_pieces_in_which_a_reply_comes_do_not_matter(text, cuts, form, is_thinking):
+    pieces = [text[start:stop] for start, stop in itertools.pairwise([0, *sorted(cuts), None])]
+    assert parse(pieces, form, is_thinking) == parse([text], form, is_thinking) == parse(text, form, is_thinking)

@@ -1,0 +1,84 @@
+"""Tiny chat models with a template for each format of tool calls, and replies forced on them."""
+
+import json
+import math
+
+from llms import Qwen2
+from tests.support import checkpoints, vocabularies
+from tests.support.forcing import force_next
+
+_TURNS = """{% if tools %}<|im_start|>tools {{ tools | tojson }}<|im_end|>{% endif %}
+{%- for message in messages %}<|im_start|>{{ message.role }} {{ message.tool_call_id }}
+{{ message.content }}
+{%- for call in message.tool_calls %}CALL{% endfor %}<|im_end|>
+{%- endfor %}
+{%- if add_generation_prompt %}<|im_start|>assistant{{ " " }}
+{% endif %}"""
+_NAME, _ARGUMENTS = "{{ call.function.name }}", "{{ call.function.arguments | tojson }}"
+_CALLS = {
+    "qwen": f'<tool_call>\n{{"name": "{_NAME}", "arguments": {_ARGUMENTS}}}\n</tool_call>',
+    "qwen-coder": f"<tool_call>\n<function={_NAME}>\n</function>\n</tool_call>",
+    "llama3": f'{{"name": "{_NAME}", "parameters": {_ARGUMENTS}}}',
+    "mistral": f"[TOOL_CALLS]{_NAME}[ARGS]{_ARGUMENTS}",
+    "mistral-array": f'[TOOL_CALLS][{{"name": "{_NAME}", "arguments": {_ARGUMENTS}, "id": "{{{{ call.id }}}}"}}]',
+}
+TEMPLATES = {name: _TURNS.replace("CALL", call) for name, call in _CALLS.items()}
+THINKING = TEMPLATES["qwen"] + "{% if enable_thinking is false %}<think></think>{% elif opens %}<think>{% endif %}"
+
+SPECIAL = ["<|im_start|>", "<|im_end|>", "[TOOL_CALLS]", "[ARGS]", "[THINK]", "[/THINK]", *vocabularies.QWEN]
+UNFLAGGED = ["<tool_call>", "</tool_call>", "<think>", "</think>"]
+
+WEATHER = {
+    "type": "function",
+    "function": {
+        "name": "weather",
+        "description": "The weather in a city.",
+        "parameters": {
+            "type": "object",
+            "properties": {
+                "city": {"type": "string", "maxLength": 12},
+                "unit": {"type": "string", "enum": ["C", "F"]},
+                "days": {"type": "integer", "minimum": 1, "maximum": 9},
+            },
+            "required": ["city", "days"],
+        },
+    },
+}
+CLOCK = {"type": "function", "function": {"name": "clock"}}
+HELLO = [{"role": "user", "content": "Hello"}]
+
+
+def build(folder, template):
+    tokenizer = vocabularies.byte_level(SPECIAL, UNFLAGGED)
+    checkpoints.build("qwen2", folder, tokenizer, max_position_embeddings=8192)
+    return with_template(folder, template)
+
+
+def with_template(folder, template):
+    path = folder / "tokenizer_config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"chat_template": template}))
+    return folder
+
+
+class Scripted(Qwen2):
+    """Writes `script` if it is set, as far as a grammar lets it. `prompt` is the latest."""
+
+    script = None
+
+    def submit(self, request):
+        stream = super().submit(request)
+        self.prompt = self.tokenizer.decode(stream.task.prompt)
+        self._reply_starts = len(stream.task.prompt)
+        return stream
+
+    def logits_processors(self, options):
+        return [] if self.script is None else [self._follow_script]
+
+    def _follow_script(self, input_ids, scores):
+        written = self.tokenizer.join(input_ids[0, self._reply_starts :].tolist())
+        rest = self.script.encode()[len(written) :]
+        special = [each for each in self.tokenizer.special_ids if rest.startswith(self.tokenizer.token_bytes(each))]
+        if special:
+            scores[:, special] = math.ldexp(1, 20)
+            return scores
+        return force_next(self, scores, rest)
