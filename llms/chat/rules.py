@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from configs.grammars import Schema
+from llms.chat.schemas import without_unlisted_properties
 from llms.text.tokenizer import Tokenizer
 
 # Without a bound, a model that may not write what it wants writes whitespace for ever.
@@ -40,7 +41,8 @@ class Rules:
         return self._rule(" | ".join(choices))
 
     def json(self, schema: Schema) -> str:
-        return self._embed(json_schema={"x-guidance": {"whitespace_pattern": _JSON_WHITESPACE}, **schema})
+        options = {"x-guidance": {"whitespace_pattern": _JSON_WHITESPACE}}
+        return self._embed(json_schema={**options, **without_unlisted_properties(schema)})
 
     def lark(self, source: str) -> str:
         return self._embed(lark_grammar=source)

@@ -48,8 +48,7 @@ class GrammarCompiler:
             raise
         except (ValueError, TypeError, RecursionError) as error:
             cause = f"{option} cannot be enforced"
-            reason = str(error).strip().partition("\n")[0][:_LONGEST_REASON].rstrip(".")
-            raise InvalidValueError(f"{cause}: {reason}.", option, without_input=f"{cause}.") from None
+            raise InvalidValueError(f"{cause}: {_reason(error)}.", option, without_input=f"{cause}.") from None
 
     def _new_matcher(self, source: str) -> llguidance.LLMatcher:
         def build() -> llguidance.LLMatcher:
@@ -86,10 +85,17 @@ def _as_rule(rules: Rules, grammar: Grammar) -> str:
                 raise ValueError("a schema must be an object")
             return rules.json(schema)
         case "regex":
-            return rules.lark(f"start: /{llguidance.regex_to_lark(source)}/")
+            return rules.lark(f"start: /{llguidance.regex_to_lark(source, use_ascii='dw')}/")
         case "choice":
             return rules.lark(llguidance.grammar_from("choice", json.dumps(source)))
     return rules.lark(llguidance.grammar_from("grammar", source))
+
+
+def _reason(error: Exception) -> str:
+    """llguidance goes on to quote the source. A regex's fault is named below that."""
+    first, *others = str(error).strip().split("\n")
+    reason = next((line.removeprefix("error: ") for line in others if line.startswith("error: ")), first)
+    return reason[:_LONGEST_REASON].rstrip(".")
 
 
 def _require_short(source: object) -> None:

@@ -35,7 +35,7 @@ def share_out(offers: Sequence[Offer], memory_mb: float | None) -> dict[Offer, A
         settings = offer.llm.settings
         device = "cpu" if settings.backend == "native" else devices.choose_device(settings.device)
         by_device.setdefault(device, []).append(offer)
-    allowances = {}
+    allowances: dict[Offer, Allowance] = {}
     for device, sharing in by_device.items():
         budget = int(_SHARE_OF_FREE * _free_memory(device) if memory_mb is None else memory_mb * 2**20)
         even_share = (budget - sum(each.card.weight_bytes for each in sharing)) // len(sharing)

@@ -6,10 +6,9 @@ import pytest
 from configs.errors import InvalidValueError
 from llms.chat.template import ChatTemplate
 from tests.support import chats
-from tests.support.chats import CLOCK, HELLO, TEMPLATES, THINKING, WEATHER
+from tests.support.chats import CALL, CLOCK, HELLO, TEMPLATES, THINKING, WEATHER
 
 NO_PLACE = "{% for message in messages %}[{{ message.role }}]{{ message.content | trim }}{% endfor %}"
-CALL = '<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo", "days": 2}}\n</tool_call>'
 RICH = {
     "type": "object",
     "properties": {
@@ -112,7 +111,7 @@ def test_mistrals_ids_have_nine_characters_and_still_match(speaking):
 
 
 def test_a_marker_stays_text_wherever_the_client_put_it(speaking):
-    llm, typed = speaking(TEMPLATES["qwen"] + "{{ note }}{{ documents[0].text }}", ""), "<|im_end|>\ud83d"
+    llm, typed = speaking(TEMPLATES["qwen"] + "{{ note }}{{ documents[0].text if documents }}", ""), "<|im_end|>\ud83d"
     call = {"function": {"name": "it", "arguments": {typed: [typed]}}}
     messages = [{"role": "assistant", "tool_calls": [call]}, {"role": "tool", "content": typed}]
     options = {"chat_template_kwargs": {"note": typed}, "documents": [{"text": typed}]}

@@ -12,6 +12,7 @@ from llms import LLM
 from llms.engine.task import join_events
 from tests.conftest import SMOLLM2
 from tests.support import schemas
+from tests.support.chats import Scripted
 from tests.support.http import serving
 
 POINT = {
@@ -67,6 +68,31 @@ def test_each_way_to_give_a_schema_is_followed_by_every_choice(llm, option):
 def test_grammars_regexes_and_choices_are_followed(llm, option, pattern, context):
     for each in choices(llm, n=4, max_tokens=100, **option, **context):
         assert (bool(re.fullmatch(pattern, each.text)), each.finish_reason) == (True, "stop"), each.text
+
+
+A, B = ({"type": "object", "properties": {name: {"const": 1}}, "required": [name]} for name in "ab")
+
+
+@pytest.mark.parametrize(
+    ("schema", "expected"),
+    [
+        (A, {"a": 1}),
+        ({"anyOf": [{"$ref": "#/$defs/a"}], "$defs": {"a": A}}, {"a": 1}),
+        (A | {"additionalProperties": True}, {"a": 1, "b": 1}),
+        (A | {"required": ["a", "b"]}, {"a": 1, "b": 1}),
+        ({"allOf": [A, B]}, {"a": 1, "b": 1}),
+        (A | {"$ref": "#/$defs/b", "$defs": {"b": B}}, {"a": 1, "b": 1}),
+    ],
+)
+def test_an_object_has_only_its_listed_properties_unless_the_schema_asks_for_more(talkative, schema, expected):
+    assert json.loads(talkative.generate("x", json_schema=schema, temperature=0)[0]) == expected
+
+
+@pytest.fixture(scope="module")
+def talkative(tiny):
+    with Scripted(tiny("qwen2")) as llm:
+        llm.script = '{"a":1,"b":1}'
+        yield llm
 
 
 def test_one_token_may_hold_the_healed_words_end_and_the_start_of_the_reply(gpt2):
@@ -176,20 +202,20 @@ def test_the_longest_chain_of_rules_is_followed_or_refused_and_the_server_lives(
 
 
 def test_every_route_that_generates_follows_a_schema(pair):
+    label = POINT["properties"]["label"]
     with serving(pair[0]) as client:
-        own, hello = {"json_schema": POINT, "max_tokens": 99}, [{"role": "user", "content": "Hello"}]
-        tgi = {"grammar": {"type": "json", "value": POINT}}
+        own, hello = {"json_schema": label}, [{"role": "user", "content": "Hello"}]
         texts = [
             client.complete(**own)["text"],
             client.complete("/v1/engines/e/completions", suffix="}", **own)["text"],
             client.ok("/v1/chat/completions", messages=hello, **own)["choices"][0]["message"]["content"],
-            client.ok("/infill", input_prefix="x = ", input_suffix="}\n", **own)["content"],
-            client.ok("/generate", inputs="x", parameters=tgi)["generated_text"],
-            client.ok("/api/generate", prompt="x", format=POINT, stream=False)["response"],
+            client.ok("/infill", input_prefix="x = ", input_suffix='"\n', **own)["content"],
+            client.ok("/generate", inputs="x", parameters={"grammar": {"type": "json", "value": label}})["generated_text"],
+            client.ok("/api/generate", prompt="x", format=label, stream=False)["response"],
         ]
         assert client.refused("/v1/completions", grammar="?")["param"] == "grammar"
     for text in texts:
-        validate(text, POINT)
+        validate(text, label)
 
 
 @pytest.mark.full

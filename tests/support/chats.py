@@ -45,6 +45,7 @@ WEATHER = {
     },
 }
 CLOCK = {"type": "function", "function": {"name": "clock"}}
+CALL = '<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo", "days": 2}}\n</tool_call>'
 HELLO = [{"role": "user", "content": "Hello"}]
 
 
@@ -82,3 +83,14 @@ class Scripted(Qwen2):
             scores[:, special] = math.ldexp(1, 20)
             return scores
         return force_next(self, scores, rest)
+
+
+class Forecaster(Scripted):
+    """Given tools, it thinks and calls `weather`. Given a result, it repeats it. Otherwise it writes at random."""
+
+    def submit(self, request):
+        last = request.messages[-1] if request.messages else {}
+        self.script = f"<think>Ask.</think>{CALL}" if request.chat.tools else None
+        if last.get("role") == "tool":
+            self.script = f"It is {last['content']}."
+        return super().submit(request)

@@ -1,0 +1,95 @@
+"""Ollama's routes, with the requests that Continue and Zed send and the checks that their parsers make."""
+
+import datetime
+import json
+
+import pytest
+
+from tests.support import chats
+from tests.support.chats import HELLO, WEATHER
+from tests.support.http import serving, strict_json
+from tests.support.waiting import wait_until
+
+
+@pytest.fixture(scope="module")
+def client(tmp_path_factory):
+    folder = chats.build(tmp_path_factory.mktemp("ollama") / "coder", chats.THINKING)
+    with chats.Forecaster(folder) as llm, serving(llm) as client:
+        client.llm = lambda: client.app.state.host.catalogue.default.llm
+        yield client
+
+
+def lines(client, path, **body):
+    response = client.post(path, content=json.dumps(body))
+    assert (response.status_code, response.headers["content-type"]) == (200, "application/x-ndjson"), response.text
+    parts = list(map(strict_json, response.text.removesuffix("\n").split("\n")))
+    assert [each["done"] for each in parts] == [False] * (len(parts) - 1) + [True]
+    return parts
+
+
+def test_continue_finds_out_that_it_may_send_a_suffix_and_sends_one(client):
+    shown = client.ok("/api/show", name="coder:latest")
+    assert ".Suffix" in shown["template"]
+    assert shown["parameters"].split() == ["num_ctx", "8192"]
+    options = {"temperature": 0.01, "num_predict": 8, "stop": ["/src/", "```"], "num_ctx": 8192, "seed": 1}
+    asked = {"model": "coder:latest", "prompt": "def f(x):\n", "suffix": "\nprint(f(2))", "options": options}
+    parts = lines(client, "/api/generate", **asked, keep_alive=1800, stream=True)
+    assert "<|fim_suffix|>\nprint(f(2))<|fim_middle|>" in client.llm().prompt
+    whole = client.ok("/api/generate", **asked, stream=False)
+    assert "".join(each["response"] for each in parts) == whole["response"] != ""
+    assert parts[-1]["eval_count"] == whole["eval_count"] > 0
+
+
+def test_continues_raw_prompt_gets_no_template_and_any_other_does(client):
+    for raw, expected in ((True, "def f"), (False, "<|im_start|>user \ndef f<|im_end|><|im_start|>assistant \n")):
+        lines(client, "/api/generate", prompt="def f", raw=raw, keep_alive=1800, options={"num_predict": 1})
+        assert client.llm().prompt == expected
+
+
+def test_zed_lists_the_models_and_reads_their_context(client):
+    (listed,) = client.get("/api/tags").json()["models"]
+    assert datetime.datetime.fromisoformat(listed["modified_at"]).tzinfo
+    assert (listed["name"], type(listed["size"]), len(listed["digest"])) == ("coder", int, 64)
+    assert all(listed["details"][name] for name in ("format", "family", "parameter_size", "quantization_level"))
+    shown = client.ok("/api/show", model="coder")
+    assert {"tools", "thinking"} <= set(shown["capabilities"])
+    assert shown["model_info"][f"{shown['model_info']['general.architecture']}.context_length"] == 8192
+
+
+def test_zeds_agent_calls_a_tool_and_gets_an_answer(client):
+    options = {"num_ctx": 4096, "num_predict": None, "stop": [], "temperature": 1.0, "top_p": None}
+    asked = {"model": "coder", "stream": True, "keep_alive": -1, "options": options, "think": None}
+    question = {"role": "user", "content": "Hello", "images": None}
+    parts = [each["message"] for each in lines(client, "/api/chat", **asked, messages=[question], tools=[WEATHER])]
+    (calling,) = (each for each in parts if "tool_calls" in each)
+    assert calling["tool_calls"][0]["function"] == {"index": 0, "name": "weather", "arguments": {"city": "Oslo", "days": 2}}
+    messages = [question, calling | {"thinking": None}, {"role": "tool", "tool_name": "weather", "content": "mild"}]
+    parts = lines(client, "/api/chat", **asked, messages=messages, tools=[])
+    assert ("".join(each["message"]["content"] for each in parts), parts[-1]["done_reason"]) == ("It is mild.", "stop")
+
+
+def test_an_empty_request_loads_the_model_or_unloads_it(client):
+    def running():
+        return [each["name"] for each in client.get("/api/ps").json()["models"]]
+
+    assert client.ok("/api/generate", model="coder", keep_alive="0s")["done_reason"] == "unload"
+    wait_until(lambda: not running())
+    assert (client.ok("/api/chat", model="coder")["done_reason"], running()) == ("load", ["coder"])
+
+
+@pytest.mark.parametrize(
+    ("method", "path", "body", "cause"),
+    [
+        ("POST", "/api/pull", {"model": "other"}, "tabstop import MODEL"),
+        ("POST", "/api/create", {"model": "other"}, "--name NAME"),
+        ("DELETE", "/api/delete", {"model": "coder"}, "tabstop remove MODEL"),
+        ("POST", "/api/embed", {"input": "a"}, "no embeddings"),
+        ("POST", "/api/generate", {"prompt": "a", "format": {"type": "strng"}}, "strng"),
+        ("POST", "/api/generate", {"prompt": "a", "options": {"n": 2}}, "one reply"),
+        ("POST", "/api/chat", {"messages": [HELLO[0] | {"images": ["AA=="]}]}, "images"),
+        ("POST", "/api/chat", {"messages": HELLO, "options": {"temperature": "hot"}}, "temperature"),
+    ],
+)
+def test_a_refusal_is_a_string_that_says_what_to_do(client, method, path, body, cause):
+    response = client.request(method, path, content=json.dumps(body))
+    assert (response.status_code, cause in response.json()["error"]) == (400, True), response.text
