@@ -7,12 +7,16 @@ TORCH := $(shell grep '^torch==' constraints.txt)
 
 export BENTOML_DO_NOT_TRACK := true
 
-.PHONY: setup serve test test-full test-arm lint format bench soak constraints
+.PHONY: setup serve install test test-full test-arm lint format bench soak constraints
 
 setup: .venv/has-dev
 
-serve: setup
+serve: .venv/ready
 	@$(BIN)/tabstop serve $(MODEL) $(ARGS)
+
+install: .venv/ready
+	mkdir -p ~/.local/bin
+	ln -sf "$(CURDIR)/$(BIN)/tabstop" ~/.local/bin/tabstop
 
 test: setup
 	$(PYTEST) -m "not full" $(ARGS)
@@ -69,6 +73,12 @@ constraints:
 	  $(PIP) --force-reinstall --no-deps --no-binary xllamacpp xllamacpp
 	@touch $@
 
+# Only what serving needs.
+.venv/ready: .venv/has-torch pyproject.toml constraints.txt
+	@echo "Installing tabstop"
+	@$(PIP) --editable .
+	@touch $@
+
 .venv/has-%: .venv/has-torch pyproject.toml constraints.txt
 	$(PIP) --editable ".[$*]"
-	@touch $@
+	@touch $@ .venv/ready

@@ -8,14 +8,15 @@ from pathlib import Path
 
 import click
 
-from benchmarks import chart, comparison, loading, sharing, suites
+from benchmarks import chart, comparison, constrained, loading, sharing, suites
 from benchmarks.comparison import Comparison
 from tests.support import PROJECT
 from tests.support.models import standin
 
 _AGAINST_PEER = ["cold", "decode", "busy", "team", "typing", "long"]
 _WAITS = ("start", "typist", "rewrite", "ngrams")
-_PARTS = ("q4", "q8", "experts", *_WAITS, *_AGAINST_PEER, "repeat", "score", "flan", "contention", "limits", "loading")
+_OTHERS = ("repeat", "score", "flan", "constrained", "contention", "limits", "loading")
+_PARTS = ("q4", "q8", "experts", *_WAITS, *_AGAINST_PEER, *_OTHERS)
 
 
 def _comparisons(parts: tuple[str, ...], precision: str, rounds: int) -> Iterator[Comparison]:
@@ -74,6 +75,8 @@ def main(parts: tuple[str, ...], rounds: int, precisions: tuple[str, ...], chart
         if chart_path and headline:
             chart_path.write_text(chart.draw(headline), encoding="utf-8")
         for result in (each for precision in precisions for each in _comparisons(parts, precision, rounds)):
+            print(result.row, flush=True)
+        for result in constrained.compare(rounds) if "constrained" in parts else ():
             print(result.row, flush=True)
         for note in itertools.chain(notes, _notes(parts, precisions, rounds)):
             print(note, flush=True)

@@ -1,4 +1,4 @@
-"""Many clients, bad input and a small cache on one local server; then how cost grows with size. Exits 1 on a fault."""
+"""Many clients on a local server: with one model, with several, and as requests grow. Exits 1 on a fault."""
 
 import collections
 import concurrent.futures
@@ -9,16 +9,21 @@ import re
 import statistics
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
 
 import click
+import more_itertools
 
 from benchmarks import workloads
+from benchmarks.models import SMOLLM2
 from tests.support import servers
 from tests.support.models import standin
 from tests.support.servers import Server
+from tests.support.waiting import wait_until
 
+_PARTS = ("one", "several", "scaling")
 _KINDS = 120
 _MALFORMED = [
     b"{",
@@ -58,10 +63,13 @@ def _send(server: Server, path: str, body: bytes, hang_up_after: float | None = 
         return response.status, [part.get("choices", part) for part in parts]
 
 
-def _gauge(server: Server, name: str) -> float:
+def _metric(server: Server, name: str) -> float:
+    """The sum over its labels."""
     with contextlib.closing(server.connect()) as connection:
         connection.request("GET", "/metrics")
-        return float(re.findall(rf"(?m)^tabstop_{name} (\S+)", connection.getresponse().read().decode())[0])
+        values = re.findall(rf"(?m)^tabstop_{name}(?:{{.*}})? (\S+)", connection.getresponse().read().decode())
+    assert values, name
+    return sum(map(float, values))
 
 
 def _memory(server: Server) -> float:
@@ -95,22 +103,66 @@ def soak(server: Server, count: int, clients: int) -> list[str]:
             outcomes[outcome] += 1
             memory += [_memory(server)] if done % (count // 5) == 0 else []
     time.sleep(1)
-    held = _gauge(server, "cache_pages_in_use") + _gauge(server, "queue_length")
+    held = _metric(server, "cache_pages_in_use") + _metric(server, "queue_length")
     print(
         f"{dict(outcomes)}; {held:.0f} pages or places still held; "
         f"MB after each fifth: {[round(each) for each in memory]}"
     )
-    faults = [
-        f"{n} × {outcome}"
-        for outcome, n in outcomes.items()
-        if outcome not in ("right", "cancelled", "refused", "busy")
-    ]
+    return _faults(server, outcomes, {"leaked pages": held, "growing memory": memory[-1] > 1.03 * memory[0]})
+
+
+def soak_several_models(count: int, clients: int) -> list[str]:
+    """Three models in a budget for two, each closed after a short rest. Returns the faults."""
+    models = [str(standin("qwen-coder")), str(standin("starcoder")), SMOLLM2]
+    flags = ("--precision", "int8", "--cache-mb", 24)
+    requests, expected = [_request(kind) for kind in range(15)], {}
+    for model in models:
+        with servers.tabstop(model, *flags) as alone:
+            for kind, (path, body) in enumerate(requests):
+                expected[Path(model).name, kind] = _send(alone, path, json.dumps(body).encode())[1]
+    names = [Path(model).name for model in models]
+
+    def one(number: int) -> str:
+        chance = random.Random(number)
+        # Mostly two models are in use, and which two keeps changing.
+        name = names[(number // 20 + chance.choices(range(3), (10, 10, 1))[0]) % 3]
+        path, body = requests[kind := chance.randrange(len(requests))]
+        hang_up_after = chance.uniform(0, 0.4) if chance.random() < 0.2 else None
+        status, reply = _send(server, path, json.dumps(body | {"model": name}).encode(), hang_up_after)
+        loaded.append(_metric(server, "model_loaded"))
+        outcomes = {0: "cancelled", 200: "right" if reply == expected[name, kind] else "wrong", 503: "busy"}
+        return outcomes.get(status, f"status {status}")
+
+    def memory_at_rest() -> float:
+        wait_until(lambda: not _metric(server, "model_loaded"))
+        time.sleep(2)
+        return sum(servers.memory_status(process, "VmRSS") for process in server.processes) / 1e6
+
+    outcomes, loaded = collections.Counter[str](), list[float]()
+    with (
+        servers.tabstop(*models, *flags, "--memory-mb", 420, "--idle-unload", 1) as server,
+        concurrent.futures.ThreadPoolExecutor(clients) as pool,
+    ):
+        for name in names:  # code that a model imports stays
+            server.post("/v1/completions", {"model": name, "prompt": "def"})
+        memory = [memory_at_rest()]
+        for numbers in more_itertools.divide(5, range(count)):
+            outcomes.update(pool.map(one, numbers))
+            memory.append(memory_at_rest())
+        print(
+            f"Three models: {dict(outcomes)}; {_metric(server, 'model_loads_total'):.0f} loads, at most "
+            f"{max(loaded):.0f} at once; MB at rest before and after each fifth: {[round(each) for each in memory]}"
+        )
     checks = {
-        "leaked pages": held,
-        "growing memory": memory[-1] > 1.03 * memory[0],
-        "a traceback": "Traceback" in server.log,
+        "a budget that does not hold two models": max(loaded) != 2,
+        "growing memory": memory[-1] > 1.1 * memory[0],
     }
-    return faults + [name for name, failed in checks.items() if failed]
+    return _faults(server, outcomes, checks)
+
+
+def _faults(server: Server, outcomes: collections.Counter[str], checks: Mapping[str, object]) -> list[str]:
+    wrong = [f"{n} × {name}" for name, n in outcomes.items() if name not in ("right", "cancelled", "refused", "busy")]
+    return wrong + [name for name, failed in {**checks, "a traceback": "Traceback" in server.log}.items() if failed]
 
 
 def _cost(server: Server, work: Callable[[int], object]) -> tuple[float, float]:
@@ -164,14 +216,19 @@ def scaling(server: Server) -> list[str]:
 
 
 @click.command(help=__doc__)
-@click.option("--requests", "count", default=5000, show_default=True, type=click.IntRange(5))
+@click.argument("parts", nargs=-1, type=click.Choice(_PARTS))
+@click.option("--requests", "count", default=5000, show_default=True, type=click.IntRange(25))
 @click.option("--clients", default=32, show_default=True)
-def main(count: int, clients: int) -> None:
-    model = (standin("qwen-coder"), "--precision", "int8")
-    with servers.tabstop(*model, "--cache-mb", 24, "--max-queue", clients) as server:
-        faults = soak(server, count, clients)
-    with servers.tabstop(*model) as server:
-        faults += scaling(server)
+def main(parts: tuple[str, ...], count: int, clients: int) -> None:
+    model, parts, faults = (standin("qwen-coder"), "--precision", "int8"), parts or _PARTS, []
+    if "one" in parts:
+        with servers.tabstop(*model, "--cache-mb", 24, "--max-queue", clients) as server:
+            faults += soak(server, count, clients)
+    if "several" in parts:
+        faults += soak_several_models(count // 5, max(1, clients // 4))
+    if "scaling" in parts:
+        with servers.tabstop(*model) as server:
+            faults += scaling(server)
     if faults:
         raise click.ClickException("; ".join(faults))
 

@@ -33,7 +33,7 @@ class GenerationOptions:
         -1,
         aliases=("max_new_tokens", "max_completion_tokens", "n_predict"),
     )
-    min_tokens: int = field(0, "No end token before this many new tokens.", 0, aliases=("min_new_tokens",))
+    min_tokens: int = field(0, "No EOS token before this many new tokens.", 0, aliases=("min_new_tokens",))
     min_length: int = field(0, "The same, counting the prompt too.", 0)
     max_time: float | None = field(None, "Seconds after which the reply ends, with `length`.", 0)
     truncation_length: int | None = field(None, "Keep only the prompt's end, so that it and the reply fit in this.", 1)
@@ -42,8 +42,8 @@ class GenerationOptions:
     stop: tuple[str, ...] = field((), "Strings that end the reply, and are left out of it.", high=64)
     stop_token_ids: tuple[int, ...] = field((), "Tokens that end the reply, beside the model's own.", high=64)
     min_confidence: float = field(0.0, "End before the product of the tokens' probabilities falls below this.", 0, 1)
-    ignore_eos: bool = field(False, "Go on after the model's own end tokens.")
-    ban_eos_token: bool = field(False, "Never choose one of the model's own end tokens.")
+    ignore_eos: bool = field(False, "Go on after the model's EOS tokens.")
+    ban_eos_token: bool = field(False, "Never choose an EOS token.")
 
     # Choices
     n: int = field(1, "How many choices to return.", 1, MAX_CHOICES, aliases=("num_return_sequences", "n_cmpl"))
@@ -90,22 +90,22 @@ class GenerationOptions:
     # Text
     logprobs: int | None = field(None, "Report logprobs, with this many alternatives a token.", 0, MAX_ALTERNATIVES)
     echo: bool = field(False, "The text and the logprobs start with the prompt.")
-    add_bos_token: bool | None = field(None, "Start a text prompt with the start token; by default, as the model does.")
+    add_bos_token: bool | None = field(None, "Start a text prompt with the BOS token; by default, as the model does.")
     skip_special_tokens: bool = field(True, "Leave special tokens out of the text.")
     stream_interval: int = field(1, "Tokens in each streamed chunk.", 1)
-    return_token_ids: bool = field(False, "Report the ids that the model was given and that it wrote.")
+    return_token_ids: bool = field(False, "Report the token ids of the prompt and of the reply.")
     return_passages: bool = field(False, "Report the passages of a repository that the model was given.")
     cache_salt: str = field("", "Only requests with the same salt share cached prompts.", high=256)
 
     # Conventions. Those that default to None are on or off as the family says.
     raw: bool = field(False, "Turn off the editor's steps, and every convention that is not asked for by name.")
-    token_healing: bool | None = field(None, "Write the prompt's last word again with the reply. On for an editor.")
+    token_healing: bool | None = field(None, "Regenerate the prompt's last word with the reply. On for an editor.")
     anchor: bool = field(True, "Give an editor's last lines as the start of the middle, so the suffix stays cached.")
     fill_in_the_middle: bool = field(True, "Show the model the `suffix`, if it has markers for that.")
     use_repository: bool = field(True, "Show the model passages of the repository, in an editor's request.")
     stop_at_blank_line: bool | None = field(None, "End at two empty lines in a row. On for CodeT5+.")
     convert_indentation: bool | None = field(None, "CodeT5+: four spaces go in as a tab, and come back as spaces.")
-    prime_decoder: bool | None = field(None, "Large CodeT5+: the decoder reads the prompt too, and continues it.")
+    prime_decoder: bool | None = field(None, "Large CodeT5+: the decoder gets the prompt too, and continues it.")
 
     @classmethod
     def resolve(cls, defaults: Mapping[str, Any], given: Mapping[str, Any], ignore_unknown: bool = False) -> Self:

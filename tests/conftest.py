@@ -5,6 +5,7 @@ import signal
 import tempfile
 
 import hypothesis
+import psutil
 import pytest
 
 # Before BentoML is imported: it reads its home once.
@@ -59,3 +60,16 @@ def server():
 
     with servers.tabstop(GPT2) as running:
         yield running
+
+
+@pytest.fixture
+def keepers(tmp_path):
+    """Lists the language server's keepers whose state is in this test's folder. None outlasts the test."""
+
+    def keepers():
+        commands = ((each, " ".join(each.info["cmdline"] or ())) for each in psutil.process_iter(["cmdline"]))
+        return [each for each, command in commands if f"llms.lsp.keeper {tmp_path}/" in command]
+
+    yield keepers
+    for keeper in keepers():
+        keeper.terminate()

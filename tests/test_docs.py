@@ -51,11 +51,12 @@ def own_fields(cls):
 
 
 def test_every_route_and_each_of_its_own_fields_is_described():
-    listed = set(re.findall(r"(?m)^\| `((?:GET|POST) /\S*)`", page("api.md")))
+    listed = set(re.findall(r"`((?:GET|POST|DELETE) /\S*)`", page("api.md")))
     others = {f"GET {path}" for path in ("/", "/health", "/livez", "/readyz", "/metrics", "/openapi.json")}
     assert listed == {f"{each.method} {each.route}" for each in ENDPOINTS} | others
     names = {name for each in ENDPOINTS if each.body for name in own_fields(each.body)}
-    assert not [name for name in names if not re.search(rf"`[\w.]*\b{name}\b[\w.]*`", page("api.md"))]
+    described = page("api.md") + page("chat.md")
+    assert not [name for name in names if not re.search(rf"`[\w.]*\b{name}\b[\w.]*`", described)]
 
 
 def test_every_command_family_and_alias_is_described():

@@ -7,7 +7,7 @@ from configs import strict
 from configs.errors import InvalidValueError
 from llms.text.tokenizer import Tokenizer
 
-RENAMED = {"num_predict": "max_tokens", "mirostat": "mirostat_mode", "tfs_z": "tfs"}
+_RENAMED = {"num_predict": ("max_tokens", int), "mirostat": ("mirostat_mode", int), "tfs_z": ("tfs", float)}
 _LLAMA_CPP_PENALTY_RANGE = 64
 
 # With the values that ask for nothing, beside null, and what to use in its place.
@@ -44,18 +44,24 @@ UNSUPPORTED: Mapping[str, tuple[tuple[Any, ...], str]] = {
     "adaptive_target": ((-1,), ""),
     "dry_multiplier": ((0,), "repetition_penalty"),
     "dynatemp_range": ((0,), ""),
+    "generation_prompt": (("",), "continue_final_message"),
     "grammar_lazy": ((False,), ""),
     "lora": (([],), "a LoRA that is served as a model"),
     "min_keep": ((0, 1), ""),
     "n_probs": ((0,), "logprobs"),
+    "parse_tool_calls": ((True,), ""),
     "post_sampling_probs": ((False,), ""),
+    "reasoning_control": ((False,), ""),
     "top_n_sigma": ((-1, 0), ""),
     "xtc_probability": ((0,), ""),
     # Ollama's
     "_debug_render_only": ((False,), ""),
     "context": (([],), "/api/chat"),
+    "height": ((0,), ""),
     "images": (([],), ""),
+    "steps": ((0,), ""),
     "template": (("",), "the server's chat_template setting"),
+    "width": ((0,), ""),
 }
 
 
@@ -63,9 +69,11 @@ def translated(fields: Mapping[str, Any], tokenizer: Tokenizer) -> dict[str, Any
     """The same fields, with tabstop's own options in place of other servers'. An option's own name comes first."""
     given = {name: value for name, value in fields.items() if value is not None}
     refuse_unsupported(given)
-    own = {option: given[name] for name, option in RENAMED.items() if name in given}
+    own: dict[str, Any] = {
+        option: strict.read(name, given[name], kind) for name, (option, kind) in _RENAMED.items() if name in given
+    }
+    last: int = strict.read("repeat_last_n", given.get("repeat_last_n", _LLAMA_CPP_PENALTY_RANGE), int)
     if "repeat_penalty" in given:
-        last: int = strict.read("repeat_last_n", given.get("repeat_last_n", _LLAMA_CPP_PENALTY_RANGE), int)
         penalty: float = strict.read("repeat_penalty", given["repeat_penalty"], float)
         if last and "repetition_penalty" not in given:
             own |= {"repetition_penalty": penalty, "repetition_penalty_range": max(last, 0)}

@@ -55,7 +55,11 @@ def strict(tool):
 def test_openais_client_finishes_a_round_trip(ask_openai):
     asked = ask_openai(model="any", messages=HELLO, tools=[strict(WEATHER)])
     (call,) = asked.message.tool_calls
-    assert (asked.finish_reason, call.function.name, json.loads(call.function.arguments)) == ("tool_calls", "weather", OSLO)
+    assert (asked.finish_reason, call.function.name, json.loads(call.function.arguments)) == (
+        "tool_calls",
+        "weather",
+        OSLO,
+    )
     assert asked.message.reasoning_content == "Ask."
     result = {"role": "tool", "tool_call_id": call.id, "content": "mild"}
     answered = ask_openai(model="any", messages=[*HELLO, asked.message, result], tools=[strict(WEATHER)])
@@ -68,8 +72,14 @@ def test_a_real_model_that_must_call_makes_a_valid_call(ask_openai):
     (call,) = asked.message.tool_calls
     jsonschema.validate(json.loads(call.function.arguments), WEATHER["function"]["parameters"])
     result = {"role": "tool", "tool_call_id": call.id, "content": "mild"}
-    options = {"tool_choice": "none", "response_format": {"type": "json_schema", "json_schema": {"name": "a", "schema": {"type": "boolean"}}}}
-    assert ask_openai(messages=[*HELLO, asked.message, result], **fields, **options).message.content in ("true", "false")
+    options = {
+        "tool_choice": "none",
+        "response_format": {"type": "json_schema", "json_schema": {"name": "a", "schema": {"type": "boolean"}}},
+    }
+    assert ask_openai(messages=[*HELLO, asked.message, result], **fields, **options).message.content in (
+        "true",
+        "false",
+    )
 
 
 def test_openais_client_parses_a_reply_into_its_own_class(url):
@@ -105,7 +115,8 @@ def test_ollamas_client_generates_with_a_suffix_what_openais_does(client, url):
     asked = {"model": "forecaster", "prompt": "def area(w, h):\n    ", "suffix": "\n    return size\n"}
     completions = openai.OpenAI(base_url=f"{url}/v1", api_key="sesame").completions
     expected, other = (
-        completions.create(**asked | more, temperature=0, max_tokens=12).choices[0].text for more in ({}, {"suffix": "?"})
+        completions.create(**asked | more, temperature=0, max_tokens=12).choices[0].text
+        for more in ({}, {"suffix": "?"})
     )
     options = {"temperature": 0, "num_predict": 12}
     assert client.generate(**asked, options=options).response == expected != other

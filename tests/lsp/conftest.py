@@ -3,7 +3,6 @@ import http.server
 import json
 import threading
 
-import psutil
 import pytest
 
 from tests.support.projects import SHAPES, write_files
@@ -44,16 +43,3 @@ def recorder():
 @pytest.fixture
 def root(tmp_path):
     return write_files(tmp_path / "my project", {"shapes.py": SHAPES})
-
-
-@pytest.fixture
-def keepers(tmp_path):
-    """Lists the keepers whose state is in this test's folder. None outlasts the test."""
-
-    def keepers():
-        commands = ((each, " ".join(each.info["cmdline"] or ())) for each in psutil.process_iter(["cmdline"]))
-        return [each for each, command in commands if f"llms.lsp.keeper {tmp_path}/" in command]
-
-    yield keepers
-    for keeper in keepers():
-        keeper.terminate()

@@ -14,11 +14,13 @@ INLINE = {"textDocument": {"inlineCompletion": {}}, "window": {"workDoneProgress
 
 
 class Editor:
-    def __init__(self, root, *flags, capabilities=INLINE, env=None):
+    def __init__(self, root, *flags, capabilities=INLINE, env=None, program=None):
         self.root, self.received, self._ids = root, [], itertools.count()
-        command = [sys.executable, "-m", "llms.cli", "lsp", *map(str, flags)]
+        command = [*([program] if program else [sys.executable, "-m", "llms.cli"]), "lsp", *map(str, flags)]
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-        self.process = subprocess.Popen(command, **pipes, cwd=PROJECT, env=os.environ | (env or {}))
+        self.process = subprocess.Popen(
+            command, **pipes, cwd=root if program else PROJECT, env=os.environ | (env or {})
+        )
         self._writing = threading.Lock()
         threading.Thread(target=self._read, daemon=True).start()
         started = self.request("initialize", processId=None, rootUri=root.as_uri(), capabilities=capabilities)

@@ -210,7 +210,9 @@ def test_every_route_that_generates_follows_a_schema(pair):
             client.complete("/v1/engines/e/completions", suffix="}", **own)["text"],
             client.ok("/v1/chat/completions", messages=hello, **own)["choices"][0]["message"]["content"],
             client.ok("/infill", input_prefix="x = ", input_suffix='"\n', **own)["content"],
-            client.ok("/generate", inputs="x", parameters={"grammar": {"type": "json", "value": label}})["generated_text"],
+            client.ok("/generate", inputs="x", parameters={"grammar": {"type": "json", "value": label}})[
+                "generated_text"
+            ],
             client.ok("/api/generate", prompt="x", format=label, stream=False)["response"],
         ]
         assert client.refused("/v1/completions", grammar="?")["param"] == "grammar"

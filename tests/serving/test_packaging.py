@@ -13,6 +13,7 @@ from pathlib import Path
 import pytest
 from packaging.requirements import Requirement
 
+from tests.lsp.editor import Editor
 from tests.support import PROJECT, extras, servers
 
 REQUEST = {"prompt": "def area", "max_tokens": 5, "temperature": 0}
@@ -76,13 +77,20 @@ def elsewhere(tiny, tmp_path):
 
 @pytest.mark.full
 @pytest.mark.parametrize("way", ["wheel", "git"])
-def test_an_installed_copy_serves_from_any_folder(source, from_wheel, elsewhere, tmp_path, way):
+def test_an_installed_copy_serves_and_is_a_language_server_in_any_folder(
+    source, from_wheel, elsewhere, tmp_path, keepers, way
+):
     programs = from_wheel if way == "wheel" else install(tmp_path / "env", f"git+file://{source}")
     with servers.Server([programs / "tabstop", "serve", "my-model"], cwd=elsewhere) as server:
         assert server.post("/v1/completions", REQUEST)["usage"]["completion_tokens"] == 5
         assert Path(server.processes[-1].cwd()).is_relative_to(programs.parent)
         (connection := server.connect()).request("GET", "/playground/main.js")
         assert connection.getresponse().status == 200
+    flags = ("--model", "my-model", "--port", servers.free_port(), "--linger", 0, "--min-confidence", 0)
+    with Editor(elsewhere, *flags, env={"XDG_STATE_HOME": str(tmp_path)}, program=programs / "tabstop") as editor:
+        editor.open("a.py", "size = \n")
+        assert editor.items("a.py", 0, 7)[0]["insertText"]
+        assert Path(keepers()[0].children(recursive=True)[-1].cwd()).is_relative_to(programs.parent)
 
 
 def assert_holds_only_the_product(bento):
@@ -130,3 +138,26 @@ def test_a_bento_holds_its_model_and_serves_offline_in_an_empty_home(from_wheel,
         reply = server.post("/v1/completions", REQUEST)
         assert (reply["model"], reply["usage"]["completion_tokens"]) == ("my-model", 5)
     assert "native, int8" in server.log
+
+
+@pytest.mark.full
+def test_a_bento_holds_several_models_each_with_its_own_settings(from_wheel, elsewhere, tiny, tmp_path):
+    (elsewhere / "tabstop.toml").write_text(
+        f'[[models]]\nmodel = "my-model"\n[[models]]\nmodel = "{tiny("llama")}"\nname = "big"\ncontext_length = 64'
+    )
+    bentoml, env = (
+        [from_wheel / "python", "-P", "-m", "bentoml"],
+        os.environ | {"BENTOML_HOME": str(tmp_path / "first")},
+    )
+    tag = extras.run(from_wheel / "tabstop", "build", "--config", "tabstop.toml", cwd=elsewhere, env=env).strip()
+    extras.run(*bentoml, "export", tag, tmp_path / "out.bento", cwd=tmp_path, env=env)
+    shutil.rmtree(tmp_path / "first"), shutil.rmtree(elsewhere)
+
+    offline = {"BENTOML_HOME": str(tmp_path / "second"), "HF_HUB_OFFLINE": "1"}
+    extras.run(*bentoml, "import", tmp_path / "out.bento", cwd=tmp_path, env=os.environ | offline)
+    with servers.Server([*bentoml, "serve", tag, "--host", "127.0.0.1"], offline, cwd=tmp_path) as server:
+        assert [server.post("/v1/completions", REQUEST | {"model": each})["model"] for each in ("big", "other")] == [
+            "big",
+            "my-model",
+        ]
+        assert server.post("/tokenize", {"model": "big", "prompt": "a"})["max_model_len"] == 64

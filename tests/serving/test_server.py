@@ -114,4 +114,6 @@ def test_complete_and_models(gpt2):
         "complete", "--model", "gpt2", "--max-tokens", 5, "--temperature", 0, "--echo", input="\ufeffimport os"
     )
     assert result.stdout == "import os" + gpt2.generate("import os", max_tokens=5, temperature=0)[0]
-    assert re.search(rf"(?s)starcoder +bigcode/starcoder.*{gpt2.import_model().tag} +gpt2", tabstop("models").stdout)
+    assert re.search(
+        rf"(?s)starcoder +bigcode/starcoder.*{gpt2.import_model().tag}\n.* gpt2, from", tabstop("models").stdout
+    )

@@ -1,9 +1,13 @@
 import time
+from collections.abc import Callable
+from typing import Any
 
 import psutil
 
 
-def wait_until(condition, explain=lambda: "it never happened", seconds=120):
+def wait_until(
+    condition: Callable[[], Any], explain: Callable[[], object] = lambda: "it never happened", seconds: float = 120
+) -> Any:
     """The limit only keeps a failure from hanging."""
     deadline = time.monotonic() + seconds
     while not (result := condition()):
@@ -12,7 +16,7 @@ def wait_until(condition, explain=lambda: "it never happened", seconds=120):
     return result
 
 
-def is_gone(process):
+def is_gone(process: psutil.Process) -> bool:
     try:
         # The main thread is a zombie while the others, which share its sockets, are still ending.
         return process.status() == psutil.STATUS_ZOMBIE and process.num_threads() == 1

@@ -41,8 +41,8 @@ class InfillBody:
     input_extra: tuple[Chunk, ...] = field((), "Other files, oldest first.", high=1024)
     passages: tuple[OwnPassage, ...] = field((), "From the client's own index, the best first.", high=MAX_PASSAGES)
     n_indent: int = field(0, "End at the first later line that is indented less than this.", 0)
-    t_max_predict_ms: float = field(0.0, "Once writing has taken this long, end at the next line break.", -1)
-    cache_prompt: bool = field(True, "False reads nothing from the cache.")
+    t_max_predict_ms: float = field(0.0, "Once decoding has taken this long, end at the next line break.", -1)
+    cache_prompt: bool = field(True, "False bypasses the prefix cache.")
     response_fields: tuple[str, ...] = field((), "Return only these paths, such as `timings/prompt_n`.", high=64)
     stream: bool = field(False, "Send the reply as server-sent events.")
 

@@ -3,6 +3,7 @@
 import attrs
 from starlette.responses import Response
 
+from configs.errors import InvalidValueError
 from configs.strict import field
 from llms.api.call import Endpoint, HTTPCall
 from llms.api.responses import JSONResponse, LargeJSONResponse
@@ -18,6 +19,13 @@ class TokenizeBody:
     add_special_tokens: bool | None = field(
         None, "Add the model's start and end tokens. By default only for `prompt`.", aliases=("add_special",)
     )
+    parse_special: bool = field(True, "False leaves markers as text.")
+    with_pieces: bool = field(False, "Not supported.", aliases=("return_token_strs",))
+
+    def __attrs_post_init__(self) -> None:
+        if self.with_pieces:
+            message = "with_pieces and return_token_strs are not supported; /detokenize gives a token's text."
+            raise InvalidValueError(message, "with_pieces")
 
 
 @attrs.frozen(kw_only=True)
@@ -28,7 +36,7 @@ class DetokenizeBody:
 async def tokenize(call: HTTPCall[TokenizeBody]) -> Response:
     """Text to token ids."""
     tokenizer, wraps = call.llm.tokenizer, call.body.add_special_tokens
-    ids = await call.host.threads.run(lambda: tokenizer.encode(call.body.prompt, markers=True))
+    ids = await call.host.threads.run(lambda: tokenizer.encode(call.body.prompt, markers=call.body.parse_special))
     if "prompt" in call.fields if wraps is None else wraps:
         ids = [*tokenizer.start_ids, *ids, *tokenizer.end_ids]
     return await LargeJSONResponse.of(

@@ -46,6 +46,12 @@ def test_continues_raw_prompt_gets_no_template_and_any_other_does(client):
         assert client.llm().prompt == expected
 
 
+def test_twinnys_prompt_with_markers_gets_no_template(client):
+    prompt, options = "<|fim_prefix|>a = <|fim_suffix|>\n<|fim_middle|>", {"temperature": 0.2, "num_predict": 2}
+    lines(client, "/api/generate", model="m", prompt=prompt, stream=True, keep_alive="5m", options=options)
+    assert client.llm().prompt.startswith("<|fim_prefix|>")
+
+
 def test_zed_lists_the_models_and_reads_their_context(client):
     (listed,) = client.get("/api/tags").json()["models"]
     assert datetime.datetime.fromisoformat(listed["modified_at"]).tzinfo
@@ -62,7 +68,11 @@ def test_zeds_agent_calls_a_tool_and_gets_an_answer(client):
     question = {"role": "user", "content": "Hello", "images": None}
     parts = [each["message"] for each in lines(client, "/api/chat", **asked, messages=[question], tools=[WEATHER])]
     (calling,) = (each for each in parts if "tool_calls" in each)
-    assert calling["tool_calls"][0]["function"] == {"index": 0, "name": "weather", "arguments": {"city": "Oslo", "days": 2}}
+    assert calling["tool_calls"][0]["function"] == {
+        "index": 0,
+        "name": "weather",
+        "arguments": {"city": "Oslo", "days": 2},
+    }
     messages = [question, calling | {"thinking": None}, {"role": "tool", "tool_name": "weather", "content": "mild"}]
     parts = lines(client, "/api/chat", **asked, messages=messages, tools=[])
     assert ("".join(each["message"]["content"] for each in parts), parts[-1]["done_reason"]) == ("It is mild.", "stop")
