@@ -108,3 +108,5 @@ class Request:
     """Those that the client or a variable has set. A next-edit prompt has defaults of its own for these two."""
     chat: ChatOptions = ChatOptions()
     """For `messages`."""
+    inputs_embeds: Any = attrs.field(default=None, eq=False)
+    """A tensor or an array of [token][feature], in place of the prompt, which is then empty."""

@@ -73,6 +73,15 @@ class Settings:
             raise InvalidValueError(
                 f"fim_format must be one of {', '.join(names)}, not {self.fim_format!r}.", "fim_format"
             )
+        if self.tensor_parallel > 1 and self.offload:
+            raise InvalidValueError("offload cannot be combined with tensor_parallel.", "offload")
+        if self.spread_by and self.backend == "native":
+            raise InvalidValueError(f"{self.spread_by} needs the torch backend, not the native one.", "backend")
+
+    @property
+    def spread_by(self) -> str | None:
+        """The setting, if any, by which the weights are not all in one process's memory."""
+        return "tensor_parallel" if self.tensor_parallel > 1 else "offload" if self.offload else None
 
     @classmethod
     def from_environment(cls, **given: Any) -> Self:

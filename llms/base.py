@@ -251,6 +251,7 @@ class LLM:
             settings=self.settings,
             context_length=backend.context_length,
             editor_context=self.settings.editor_context or (1536 if backend.device == "cpu" else 8192),
+            embedding_width=backend.embedding_width,
             repository=repository,
             prefiller=engine if backend.page_count else None,
         )
@@ -364,7 +365,7 @@ class LLM:
 
     # Generating
 
-    def generate(self, prompt: str | Sequence[int], **options: Any) -> list[str]:
+    def generate(self, prompt: str | Sequence[int] | None = None, **options: Any) -> list[str]:
         """The new text of each of the `n` choices."""
         return [choice.text for choice in join_events(list(self.stream(prompt, **options)))]
 
@@ -378,8 +379,9 @@ class LLM:
 
     def stream(
         self,
-        prompt: str | Sequence[int],
+        prompt: str | Sequence[int] | None = None,
         *,
+        inputs_embeds: Any = None,
         suffix: str | None = None,
         path: str | Path | None = None,
         prediction: str | None = None,
@@ -387,10 +389,16 @@ class LLM:
         stopping_criteria: Iterable[StoppingCriterion] | None = None,
         **options: Any,
     ) -> Stream:
-        """Events with the new text, logprobs, finish reasons and usage, for `for` and for `async for`."""
+        """Events with the new text, logprobs, finish reasons and usage, for `for` and for `async for`.
+
+        `inputs_embeds` is a tensor or an array of [tokens, width], in place of the prompt.
+        """
+        if prompt is None and inputs_embeds is not None:
+            prompt = ()
         request = Request(
             prompt=strict.read("prompt", prompt, str | tuple[int, ...]),
             options=self.load().config.model_construct_env(**options),
+            inputs_embeds=inputs_embeds,
             suffix=strict.read("suffix", suffix, str | None),
             path=strict.read("path", str(path) if isinstance(path, Path) else path, str | None) or "",
             prediction=strict.read("prediction", prediction, str | None),

@@ -9,6 +9,7 @@ import attrs
 
 from configs.base import ModelConfig
 from configs.codet5p import CodeT5pConfig
+from configs.errors import ModelError
 from configs.generation import GenerationOptions
 from configs.request import Request
 from llms.backends.base import Backend
@@ -45,6 +46,8 @@ class CodeT5p(LLM):
             return super().create_backend(checkpoint)
         if self.settings.backend == "native":
             raise NotNativeError("an encoder")
+        if self.settings.spread_by:
+            raise ModelError(f"Large CodeT5+ cannot use {self.settings.spread_by}, since transformers cannot load it.")
         from llms.backends.pytorch.codet5p_backend import CodeT5pBackend
         from llms.backends.pytorch.devices import choose_device
 

@@ -96,6 +96,8 @@ class OwnGenerate:
         options = settled.changes_from(self._defaults)
         if request.suffix is not None:
             options["suffix"] = request.suffix
+        if request.inputs_embeds is not None:
+            options["inputs_embeds"] = request.inputs_embeds
         try:
             texts = self._generate(request.prompt, **options)[: request.options.n] or [""]
             lengths = [len(self._tokenizer.encode(text)) for text in texts]

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import abc
-from collections.abc import Sequence
+import itertools
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import attrs
 
-from configs.errors import ModelError
+from configs.errors import GenerationError, ModelError
 from configs.settings import Settings
 
 if TYPE_CHECKING:
@@ -19,6 +20,10 @@ if TYPE_CHECKING:
     Rows = NDArray[np.float32] | torch.Tensor
 
 DEFAULT_CACHE_BYTES = 2048 << 20
+
+
+class BackendLostError(GenerationError):
+    """The backend can run no more steps, for any request."""
 
 
 @attrs.frozen
@@ -35,6 +40,16 @@ class Span:
     """How many of the last tokens need logits."""
     wants_hidden: bool = False
     encoder_ids: Sequence[int] | None = None
+    embeddings: NDArray[np.float32] | None = attrs.field(default=None, eq=False)
+    """In place of the embeddings of the first of `tokens`. Only a backend with an `embedding_width` gets any."""
+    encoder_embeddings: NDArray[np.float32] | None = attrs.field(default=None, eq=False)
+    """The same, for all of `encoder_ids`."""
+
+
+def given_embeddings(spans: Sequence[Span]) -> list[tuple[int, NDArray[np.float32]]]:
+    """Each run of them, with its first place among all the step's tokens."""
+    firsts = itertools.accumulate((len(span.tokens) for span in spans), initial=0)
+    return [(first, span.embeddings) for span, first in zip(spans, firsts, strict=False) if span.embeddings is not None]
 
 
 @attrs.frozen
@@ -74,6 +89,12 @@ class Backend(abc.ABC):
     """The most tokens in one step."""
     cheap_tokens = 0
     """A step of up to this many tokens takes little longer than a step of one."""
+    graph_tokens = 0
+    """A step of up to this many tokens is replayed as a CUDA graph."""
+    max_sequences = 64
+    """The most that run at once."""
+    embedding_width: int | None = None
+    """None if it takes no embeddings in place of tokens."""
     page_size = 0
     page_count = 0
     """Zero if the backend is not paged."""
@@ -93,6 +114,9 @@ class Backend(abc.ABC):
 
     def share_threads(self, pools: dict[int, Any]) -> None:  # noqa: B027
         """Uses the pool that `pools` has for its number of threads, or leaves its own there for other models."""
+
+    def when_lost(self, callback: Callable[[BackendLostError], None]) -> None:  # noqa: B027
+        """Calls back, on any thread, if it fails for good between steps."""
 
     def close(self) -> None:  # noqa: B027
         """Stops any threads."""

@@ -32,7 +32,7 @@ def choose_backend(
             raise NotNativeError("this kind of quantised checkpoint")
         if settings.trust_remote_code and "auto_map" in config:
             raise NotNativeError("a model's own code")
-        if device == "cpu" and settings.backend != "torch":
+        if device == "cpu" and settings.backend != "torch" and not settings.spread_by:
             return _create_native_backend(model, read_decoder, settings, cache, family)
         read_decoder()  # it refuses a checkpoint that torch would misread too
     except (NotNativeError, OwnCodeError) as reason:

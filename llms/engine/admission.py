@@ -12,7 +12,6 @@ from llms.backends.base import Backend
 from llms.engine.pages import Page, PageCache
 from llms.engine.sequence import Sequence, arrival, in_turns
 
-MAX_RUNNING = 64
 # After this many steps without pages, the oldest sequence outranks even keystrokes. So every request ends.
 PATIENCE = 64
 # A sequence starts only if all before it could then grow by this many pages. Or it would soon be preempted again.
@@ -60,7 +59,7 @@ class Admission:
 
     def _running_fit(self) -> bool:
         cache = self._cache
-        return len(self.running) <= MAX_RUNNING and (
+        return len(self.running) <= self._backend.max_sequences and (
             not cache or sum(_missing_pages(cache, each, 0) for each in self.running) <= cache.available
         )
 
@@ -71,7 +70,7 @@ class Admission:
         is_blocked = False
         for sequence in self._ranked():
             is_new = sequence not in running
-            if len(chosen) == MAX_RUNNING:
+            if len(chosen) == self._backend.max_sequences:
                 break
             if is_new and is_blocked:  # or small sequences could pass a large one for ever
                 continue

@@ -71,5 +71,7 @@ def _entropy(p: Probabilities) -> float:
     return float((p * _surprise(p)).sum())
 
 
-# Named as their options are, in the order in which they apply.
-CUTOFFS: tuple[Callable[..., Mask], ...] = (top_k, top_p, min_p, typical_p, epsilon_cutoff, eta_cutoff, tfs, top_a)
+# By the names of their options, in the order in which they apply.
+CUTOFFS: dict[str, Callable[..., Mask]] = {
+    cut.__name__: cut for cut in (top_k, top_p, min_p, typical_p, epsilon_cutoff, eta_cutoff, tfs, top_a)
+}

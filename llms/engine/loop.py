@@ -7,16 +7,19 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 
+import numpy as np
+
 from configs.errors import GenerationError, TabstopError, UnavailableError
 from configs.generation import GenerationOptions
 from configs.request import Priority
-from llms.backends.base import Backend, Span
+from llms.backends.base import Backend, BackendLostError, Span
 from llms.engine import rows
 from llms.engine.foresight import Foresight
 from llms.engine.jobs.base import Job
 from llms.engine.jobs.beam import BeamJob
 from llms.engine.jobs.choices import SamplingJob
 from llms.engine.jobs.contrastive import ContrastiveJob
+from llms.engine.rows import Row, Scores
 from llms.engine.scheduler import Scheduler
 from llms.engine.sequence import Work
 from llms.engine.stream import Stream
@@ -45,6 +48,7 @@ class Engine:
         self._arrivals: list[Job] = []
         self._changed = threading.Condition()
         self._closed = False
+        self._loss: BackendLostError | None = None
         self._priorities: set[Priority] = set()
         """Those of the work that is ready to run."""
         self._busy_at = 0.0
@@ -56,6 +60,7 @@ class Engine:
         self._thread.start()
         started.wait()
         atexit.register(self.close)
+        backend.when_lost(self._on_loss)
 
     def submit(self, task: Task, deliver: Deliver) -> Job:
         """`deliver` gets each event, or one error, on the engine's thread."""
@@ -93,6 +98,13 @@ class Engine:
                 self._want_turn(Priority.KEYSTROKE)  # behind a busy model, idle work would never get one
         self._thread.join()
 
+    def _on_loss(self, error: BackendLostError) -> None:
+        """From any thread. It stops even an engine that is asleep."""
+        with self._changed:
+            if not self._closed:
+                self._closed, self._loss = True, error
+                self._want_turn(Priority.KEYSTROKE)
+
     def _main(self, started: threading.Event) -> None:
         try:
             with TorchThread(self.backend.torch_threads) as torch_thread:
@@ -104,9 +116,12 @@ class Engine:
                         self._take_arrivals()
                         if not (self._closed or self._rest_before_idle_work()):
                             self._step()
+            if self._loss:
+                raise self._loss
         except BaseException as error:
             logger.exception("The engine has stopped.")
-            self._shut_down(GenerationError(f"The engine has stopped: {type(error).__name__}."))
+            cause = str(error) if isinstance(error, BackendLostError) else f"{type(error).__name__}."
+            self._shut_down(GenerationError(f"The engine has stopped: {cause}"))
             if self.on_death:
                 self.on_death(error)
         else:
@@ -189,30 +204,46 @@ class Engine:
     def _run(self, batch: list[Work]) -> None:
         if not (batch := [work for work in batch if not self._job_of(work).done]):
             return
-        spans, output = [self._span(work) for work in batch], None
+        spans, results = [self._span(work) for work in batch], None
         try:
-            output = self.backend.step(spans)
+            results = self._results(batch, spans)
+        except BackendLostError:
+            raise
         except Exception as error:
             if len(batch) == 1:
                 self._fail(self._job_of(batch[0]), error)
-        if output is None:
+        if results is None:
             # Run each alone to find the culprit. Not inside `except`, whose traceback holds on to the memory.
             for work in batch:
                 self._run([work])
             return
-        best = max(self._job_of(work).best_needed for work in batch)
-        logits, first = rows.split(output.logit_rows[:, : self._tokenizer.size], best), 0
+        for work, logits, hidden in results:
+            if not (job := self._job_of(work)).done:
+                self._guard(job, job.accept, work, logits, hidden)
+
+    def _results(self, batch: list[Work], spans: list[Span]) -> list[tuple[Work, list[Row], Scores | None]]:
+        """Runs the model, and gives each work its rows of logits, and its hidden states if it wants them."""
+        output = self.backend.step(spans)
+        all_logits = output.logit_rows[:, : self._tokenizer.size]
+        if is_on_device := rows.is_on_device(all_logits):
+            from llms.engine.device.answers import answer
+
+            # The device is still running the model while the jobs work out their queries.
+            logits = answer(all_logits, [query for work in batch for query in self._job_of(work).queries(work)])
+        else:
+            logits = [Row(values) for values in np.asarray(all_logits)]
+        results, first = [], 0
         for work, span in zip(batch, spans, strict=True):
-            own, job = slice(first, first + span.wanted), self._job_of(work)
-            first = own.stop
-            hidden = (
-                None if output.hidden_rows is None or not span.wants_hidden else rows.on_host(output.hidden_rows[own])
-            )
-            if not job.done:
-                self._guard(job, job.accept, work, logits[own], hidden)
+            own = slice(first, first := first + span.wanted)
+            hidden = output.hidden_rows if span.wants_hidden else None
+            results.append((work, logits[own], None if hidden is None else rows.on_host(hidden[own])))
+        if is_on_device:  # so that the others' tokens do not wait for those rows
+            results.sort(key=lambda result: self._job_of(result[0]).needs_whole_rows)
+        return results
 
     def _span(self, work: Work) -> Span:
         sequence, job = work.sequence, self._job_of(work)
+        embeddings = job.task.embeddings
         return Span(
             sequence=sequence.id,
             tokens=[*sequence.tokens[work.start : work.stop], *work.draft],
@@ -221,6 +252,10 @@ class Engine:
             wanted=max(0, work.stop - sequence.logits_from) + len(work.draft),
             wants_hidden=job.wants_hidden,
             encoder_ids=job.task.encoder_ids,
+            embeddings=embeddings[work.start : work.stop]
+            if embeddings is not None and work.start < job.task.placeholders
+            else None,
+            encoder_embeddings=embeddings if job.task.encoder_ids else None,
         )
 
     def _job_of(self, work: Work) -> Job:

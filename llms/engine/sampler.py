@@ -26,36 +26,45 @@ class Sampler:
     """One for each choice, since Mirostat has a state."""
 
     def __init__(self, options: GenerationOptions) -> None:
-        self._options = options
+        self.options = options
+        self.shortlist = options.top_k if 0 < options.top_k <= rows.FEW else 0
+        """A small `top_k`, which is taken before anything is worked out for the whole vocabulary."""
+        self.cutoffs: dict[str, float] = {
+            name: value
+            for name in cutoffs.CUTOFFS
+            if (value := getattr(options, name)) not in (_DEFAULTS[name].default, -1)
+            and not (name == "top_k" and self.shortlist)
+        }
+        """The others that are on, in order."""
         self._most_bits = 2 * options.mirostat_tau
-        self._cuts = [
-            (cut, value)
-            for cut in cutoffs.CUTOFFS
-            if (value := getattr(options, cut.__name__)) not in (_DEFAULTS[cut.__name__].default, -1)
-            and not (cut is cutoffs.top_k and value <= rows.FEW)  # `distribution` starts with those
-        ]
+
+    @property
+    def needs_host(self) -> bool:
+        """Mirostat's state depends on the last draw, and tail-free sampling on how many tokens are left."""
+        return not self.options.greedy and bool(self.options.mirostat_mode or "tfs" in self.cutoffs)
 
     def choose(self, scores: Row, quantile: float) -> int:
         """`quantile` is uniform in [0, 1)."""
-        if self._options.greedy:
+        if self.options.greedy:
             ids, best = scores.best(1)
             require_a_token(best[0])
             return int(ids[0])
         kept, p = self.distribution(scores)
         index = _draw(p, quantile)
-        if self._options.mirostat_mode:
-            self._most_bits -= self._options.mirostat_eta * (-math.log2(p[index]) - self._options.mirostat_tau)
+        if self.options.mirostat_mode:
+            self._most_bits -= self.options.mirostat_eta * (-math.log2(p[index]) - self.options.mirostat_tau)
         return index if kept is None else int(kept[index])
 
     def distribution(self, scores: Row) -> tuple[NDArray[np.intp] | None, cutoffs.Probabilities]:
         """The ids that are kept (None for all), and their probabilities."""
-        options = self._options
-        ids, values = scores.best(options.top_k) if 0 < options.top_k <= rows.FEW else (None, scores.values)
+        options = self.options
+        ids, values = scores.best(self.shortlist) if self.shortlist else (None, scores.values)
         require_a_token(highest := values.max())
         with np.errstate(over="ignore"):
             p = np.exp((values - highest) * np.float32(1 / options.temperature))
         p /= p.sum()
-        for cut, value in [(cutoffs.mirostat, self._most_bits)] if options.mirostat_mode else self._cuts:
+        cuts = [(cutoffs.CUTOFFS[name], value) for name, value in self.cutoffs.items()]
+        for cut, value in [(cutoffs.mirostat, self._most_bits)] if options.mirostat_mode else cuts:
             kept = np.flatnonzero(cut(p, value))
             ids, p = kept if ids is None else ids[kept], p[kept]
             p /= p.sum()

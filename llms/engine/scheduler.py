@@ -183,6 +183,8 @@ class Scheduler:
         rows = self._backend.cheap_tokens
         if rows and len(batch) == 1:
             rows = max(rows, self._short_step)
+        if _rows(batch) <= self._backend.graph_tokens:  # no draft is worth losing the graph
+            rows = min(rows, self._backend.graph_tokens)
         unused = min(rows, self._backend.step_tokens) - _rows(batch)
         # One sequence gains from its draft while all wait for it, so the fuller the batch, the shorter the drafts.
         worthwhile = rows // len(batch) - 1

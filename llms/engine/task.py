@@ -38,6 +38,8 @@ class Task:
     max_tokens: int
     seed: int
     encoder_ids: Sequence[int] | None = None
+    embeddings: NDArray[np.float32] | None = attrs.field(default=None, eq=False)
+    """One for each of `encoder_ids` if there are any, or else of `prompt`. Those ids are then only placeholders."""
     salt: Hashable = ""
     """Sequences share cached tokens only with the same salt."""
     stop_ids: frozenset[int] = frozenset()
@@ -75,6 +77,11 @@ class Task:
     filters: Callable[[], Sequence[TextFilter]] = tuple
     logits_processors: Sequence[LogitsProcessor] = ()
     stopping_criteria: Sequence[StoppingCriterion] = ()
+
+    @property
+    def placeholders(self) -> int:
+        """How many of a sequence's first tokens only stand for embeddings. Penalties, drafts and hooks skip them."""
+        return 0 if self.embeddings is None or self.encoder_ids else len(self.embeddings)
 
 
 @attrs.frozen

@@ -44,7 +44,7 @@ class PromptBuilder:
         return prompt
 
     def _cursor(self, request: Request) -> Cursor:
-        if request.is_chat:
+        if request.is_chat or request.inputs_embeds is not None:
             return Cursor.between("", "", "reply.txt")
         text = request.prompt if isinstance(request.prompt, str) else self.layout.tokenizer.decode(request.prompt)
         return Cursor.between(text, request.suffix or "", request.editor.path if request.editor else request.path)

@@ -19,7 +19,7 @@ from llms.chat.parsing import EventParser
 from llms.chat.turn import Turn
 from llms.engine.stream import Runner
 from llms.engine.task import CompiledGrammar, Task
-from llms.prompts import chat, editor_requests, limits, next_edit
+from llms.prompts import chat, editor_requests, embeddings, limits, next_edit
 from llms.prompts.building import PromptBuilder
 from llms.prompts.client_layouts import ClientLayouts
 from llms.prompts.layout import Layout
@@ -57,10 +57,11 @@ class Preparer:
         settings: Settings,
         context_length: int,
         editor_context: int,
+        embedding_width: int | None = None,
         repository: Repository | None = None,
         prefiller: Runner | None = None,
     ) -> None:
-        self._repository = repository
+        self._repository, self._embedding_width = repository, embedding_width
         self._tokenizer, self._settings, self._context_length = layout.tokenizer, settings, context_length
         self._client_layouts = ClientLayouts(layout, formats, is_order_assumed)
         self._builder = PromptBuilder(layout, editor_context, context_length, prefiller)
@@ -70,6 +71,8 @@ class Preparer:
 
     def prepare(self, request: Request, hooks: Hooks) -> Task:
         sent = chat.rendered(request, self._tokenizer)
+        if (embedded := embeddings.read(request, self._embedding_width)) is not None:
+            sent = embeddings.with_placeholders(sent, embedded)
         if not isinstance(sent.prompt, str):
             check_ids(self._tokenizer, "prompt", sent.prompt)
         if (unchanged := None if sent.options.raw else next_edit.expected_reply(sent)) is not None:
@@ -83,6 +86,7 @@ class Preparer:
             request = attrs.evolve(request, prompt=hooks.preprocess(request.prompt, request.options))
         prompt = self._builder.build(chat.with_typed_markers_escaped(request, self._tokenizer))
         check_ids(self._tokenizer, "prompt", [*prompt.ids, *(prompt.encoder_ids or ())])
+        embedded = None if embedded is None else embeddings.kept_in(prompt, embedded)
 
         options, echo_from = request.options, _echo_from(request, prompt)
         room = limits.reply_room(prompt, options, self._context_length)
@@ -92,12 +96,13 @@ class Preparer:
         return Task(
             prompt=prompt.ids,
             encoder_ids=prompt.encoder_ids,
+            embeddings=embedded,
             taken_back=prompt.taken_back,
             truncated=prompt.truncated,
             passages=prompt.passages,
             options=options,
             seed=options.draw_seed(),
-            salt=options.cache_salt,
+            salt=options.cache_salt if embedded is None else embeddings.salt(options.cache_salt, embedded),
             max_tokens=room if options.max_tokens < 0 else min(options.max_tokens, room),
             max_length=len(prompt.ids) + room,
             max_time=min(
@@ -166,7 +171,7 @@ class Preparer:
 
     def _first_offset(self, sent: Request) -> int:
         """Offsets count from the start of the prompt as it was sent."""
-        if sent.options.echo:
+        if sent.options.echo or sent.inputs_embeds is not None:
             return 0
         return len(sent.prompt if isinstance(sent.prompt, str) else self._tokenizer.decode(sent.prompt))
 

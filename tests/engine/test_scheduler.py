@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from configs.request import Owner, Priority
-from llms.engine.admission import MAX_RUNNING, PATIENCE
+from llms.engine.admission import PATIENCE
 from llms.engine.scheduler import KEYSTROKE_BURST, KEYSTROKE_STEPS, KEYSTROKE_WEIGHT, Scheduler
 from tests.support import traffic
 
@@ -80,7 +80,7 @@ class Simulation:
         for work in batch:
             rows[self._calls[work.sequence.request]] += work.rows
         assert 0 < rows.total() <= STEP
-        assert len(self.scheduler.running) <= MAX_RUNNING
+        assert len(self.scheduler.running) <= self.scheduler._backend.max_sequences
         self.now += max(rows.total(), SMALLEST_STEP)
         self.steps.append(rows)
         for work in batch:

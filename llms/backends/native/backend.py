@@ -8,7 +8,7 @@ import numpy as np
 
 from configs.settings import Settings
 from llms.backends import resources
-from llms.backends.base import Backend, Output, Span
+from llms.backends.base import Backend, Output, Span, given_embeddings
 from llms.backends.native.kernels import attention, linear, routing
 from llms.backends.native.kernels.linear import Combine
 from llms.backends.native.kernels.processor import LANES
@@ -31,6 +31,7 @@ class NativeBackend(Backend):
 
     def __init__(self, decoder: PackedDecoder, precision: Precision, settings: Settings) -> None:
         self.shape = shape = decoder.shape
+        self.embedding_width = shape.width
         self.precision, self._cache_type = precision.name, precision.cache_type
         self.threads = settings.threads or resources.default_threads()
         self._arena, self._decoder, self.weight_bytes = Arena(), decoder, decoder.weight_bytes
@@ -128,7 +129,7 @@ class NativeBackend(Backend):
             self._page_tables[first:stop] = table
             table += len(span.pages) * pages.itemsize
         rows = len(tokens)
-        self._residual.write(self._embed(tokens))
+        self._residual.write(self._embed(tokens, spans))
         self._pool.run(self._stages_for_all_rows, rows)
 
         if 0 < len(wanted) < rows:
@@ -148,9 +149,11 @@ class NativeBackend(Backend):
         if span.position + len(span.tokens) > min(self.context_length, len(span.pages) * LANES):
             raise ValueError("A span reaches past its pages or the context.")
 
-    def _embed(self, tokens: list[int]) -> np.ndarray:
+    def _embed(self, tokens: list[int], spans: Sequence[Span]) -> np.ndarray:
         decoder = self._decoder
         rows = decoder.embedding.rows(np.array(tokens)) * np.float32(decoder.embedding_scale)
+        for first, embeddings in given_embeddings(spans):
+            rows[first : first + len(embeddings)] = embeddings
         if decoder.position_embedding:
             rows += decoder.position_embedding.rows(self._positions[: len(tokens)])
         return rows

@@ -3,10 +3,12 @@
 import abc
 import contextlib
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from configs.errors import GenerationError
@@ -14,6 +16,7 @@ from configs.settings import Settings
 from llms.backends import resources
 from llms.backends.base import Backend, Output, Span
 from llms.backends.pytorch.linear import use_native_linears
+from llms.backends.pytorch.transfers import upload
 
 _CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "context_length")
 # For a model, such as Mamba, that has no limit of its own.
@@ -25,13 +28,20 @@ _ATTENTION_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION
 class DeviceModel:
     """A model on its device, ready to run."""
 
-    def __init__(self, model: Any, device: str, precision: str, settings: Settings) -> None:
-        self.model, self.device, self.precision = model, device, precision
+    def __init__(
+        self, model: Any, device: str, precision: str, settings: Settings, on_close: Callable[[], None] = lambda: None
+    ) -> None:
+        self.model, self.device, self.precision, self._on_close = model, device, precision, on_close
         self.threads = self.torch_threads = settings.threads or resources.default_threads()
         self._runtime = None
-        if device == "cpu":
+        # Native layers would lose a split model's all-reduce, and hold all of an offloaded one's weights.
+        if device == "cpu" and not settings.spread_by:
             self._runtime, mostly_native = use_native_linears(model, precision, self.threads)
             self.torch_threads = 1 if mostly_native else self.threads
+        embeddings = model.get_input_embeddings().weight
+        # accelerate takes an offloaded layer's inputs from the host.
+        self._input_device = torch.device("cpu") if embeddings.is_meta else embeddings.device
+        self._is_in_one_place = len({parameter.device for parameter in model.parameters()}) == 1
         self.last_hidden = torch.empty(0)
         self._hook = model.get_output_embeddings().register_forward_pre_hook(self._keep_hidden)
 
@@ -42,10 +52,15 @@ class DeviceModel:
         return sdpa_kernel(_ATTENTION_KERNELS) if self.device == "cuda" else contextlib.nullcontext()
 
     def ids(self, values: Sequence[int]) -> torch.Tensor:
-        return torch.tensor([values], dtype=torch.long, device=self.model.get_input_embeddings().weight.device)
+        return upload(np.array([values], np.int64), self._input_device)
+
+    def rows(self, places: Sequence[int]) -> torch.Tensor:
+        """An index into the last hidden states. One on the host suits any device, but has to wait for it."""
+        return self.ids(places)[0] if self._is_in_one_place else torch.tensor(places)
 
     def close(self) -> None:
         self._hook.remove()  # or a cycle keeps the weights until the next collection
+        self._on_close()
         if self._runtime:
             self._runtime.pool.close()
         if self.device != "cpu":
@@ -59,6 +74,7 @@ class TorchBackend(Backend):
         self._device_model, self.model = device_model, device_model.model
         self.device, self.precision = device_model.device, device_model.precision
         self.threads, self.torch_threads = device_model.threads, device_model.torch_threads
+        self.embedding_width = self.model.get_input_embeddings().weight.shape[1]
         self.step_tokens = 192 if self.device == "cpu" else 2048
 
     def _own_context(self, settings: Settings) -> int:
@@ -82,6 +98,18 @@ class TorchBackend(Backend):
 
     def close(self) -> None:
         self._device_model.close()
+
+
+@contextlib.contextmanager
+def replacing_embeddings(model: Any, runs: Sequence[tuple[int, NDArray[np.float32]]]) -> Iterator[None]:
+    """Puts each run of embeddings at its place. The model is still given ids, so other tokens go their usual way."""
+
+    def replace(_: Any, __: Any, embedded: torch.Tensor) -> None:
+        for first, embeddings in runs:
+            embedded[0, first : first + len(embeddings)] = upload(embeddings, embedded.device, embedded.dtype)
+
+    with model.get_input_embeddings().register_forward_hook(replace) if runs else contextlib.nullcontext():
+        yield
 
 
 def wanted_rows(spans: Sequence[Span]) -> list[int]:

@@ -11,9 +11,10 @@ from configs.errors import ModelError
 from configs.settings import Settings
 from llms.backends.base import Output, Span
 from llms.backends.pytorch import devices, loading
-from llms.backends.pytorch.attention import Batch, paged_attention
+from llms.backends.pytorch.attention import AttentionShape, Batch, paged_attention, positions_of
 from llms.backends.pytorch.backend import DeviceModel, wanted_rows
 from llms.backends.pytorch.codet5p_model import CodeT5pModel, EncoderMemory
+from llms.backends.pytorch.gathering import GatheringBatch
 from llms.backends.pytorch.paged import PagedBackend
 
 
@@ -29,12 +30,15 @@ class CodeT5pBackend(PagedBackend):
         except BaseException:
             device_model.close()
             raise
+        self.embedding_width = None  # both stacks read the prompt, each with embeddings of its own
 
     def _own_context(self, settings: Settings) -> int:
         return int(self.model.context_length)
 
-    def _try_out(self) -> None:
-        self._forward([Span(-1, [0], 0, [0], wanted=0)])
+    def _try_out(self) -> list[AttentionShape]:
+        batch = GatheringBatch(self.pages, spans := [Span(-1, [0], 0, [0], wanted=0)])
+        self._run(spans, batch)
+        return batch.shapes
 
     def _run(self, spans: Sequence[Span], batch: Batch) -> Output:
         def attend(*heads: torch.Tensor) -> torch.Tensor:
@@ -49,7 +53,7 @@ class CodeT5pBackend(PagedBackend):
             if span.wanted
         ]
         ids = self._device_model.ids([token for span in spans for token in span.tokens])[0]
-        logits = self.model(ids, torch.tensor(batch.positions), attend, memories, wanted_rows(spans))
+        logits = self.model(ids, torch.tensor(positions_of(spans)), attend, memories, wanted_rows(spans))
         return Output(logits, self._device_model.last_hidden)
 
     def _memory(self, span: Span) -> tuple[torch.Tensor, torch.Tensor]:

@@ -45,7 +45,12 @@ def choose_device(asked: str) -> str:
     return asked
 
 
-def choose_precision(device: str, asked: str | None) -> str:
+def choose_precision(device: str, asked: str | None, native_linears: bool = True) -> str:
+    if not native_linears and asked in ("int8", "int4"):
+        raise ModelError(f"{asked} needs the native kernels, which tensor_parallel and offload do not use.")
+    if not native_linears and device == "cpu":
+        # torch's own layers would round their sums to float16 too, which is coarser than a CPU's default.
+        return asked or "float32"
     if device == "cpu":
         if asked == "bfloat16":
             raise ModelError(

@@ -4,25 +4,41 @@ import torch
 
 from configs.settings import Settings
 from llms.backends.base import Backend
-from llms.backends.pytorch import devices, loading
-from llms.backends.pytorch.attention import NotPageableError
+from llms.backends.pytorch import devices, loading, offload
 from llms.backends.pytorch.backend import DeviceModel
-from llms.backends.pytorch.paged import PagedBackend
-from llms.backends.pytorch.stateful import StatefulBackend
+from llms.backends.pytorch.paged import paged_if_possible
 from llms.backends.stored import StoredModel
 
 
 def create_torch_backend(stored: StoredModel, device: str, settings: Settings) -> Backend:
+    if settings.tensor_parallel > 1:
+        from llms.backends.pytorch.parallel.leader import ParallelBackend  # not every build has torch.distributed
+
+        return ParallelBackend(stored, device, settings)
+    if settings.offload:
+        return paged_if_possible(_offloaded(stored, device, settings, settings.offload), settings)
+    return paged_if_possible(_resident(stored, device, settings), settings)
+
+
+def _resident(stored: StoredModel, device: str, settings: Settings) -> DeviceModel:
     precision = devices.choose_precision(device, settings.precision)
-    model = loading.load_model(stored, device, precision, settings.trust_remote_code)
+    model = loading.load_model(stored, device, precision, settings, {"device_map": loading.device_map(device)})
+    loading.require_on_device(getattr(model, "hf_device_map", None) or {}, device)
     if getattr(model.config, "rescale_every", 0) and device == "cpu":
         # RWKV divides some weights on its first run, which must happen before they are packed.
         model(torch.zeros(1, 1, dtype=torch.long))
-    device_model = DeviceModel(model, device, precision, settings)
+    return DeviceModel(model, device, precision, settings)
+
+
+def _offloaded(stored: StoredModel, device: str, settings: Settings, parent: str) -> DeviceModel:
+    precision = devices.choose_precision(device, settings.precision, native_linears=False)
+    folder = offload.own_folder(parent)
     try:
-        return PagedBackend(device_model, settings)
-    except NotPageableError:
-        return StatefulBackend(device_model, settings)
+        model = loading.load_model(
+            stored, device, precision, settings, offload.placement(folder.name, device, settings)
+        )
+        offload.report(model, device)
+        return DeviceModel(model, device, precision, settings, on_close=folder.cleanup)
     except BaseException:
-        device_model.close()
+        folder.cleanup()
         raise

@@ -1,25 +1,33 @@
-"""Replays small steps as CUDA graphs. Launching a step's thousand kernels takes far longer than running them."""
+"""Replays small steps as CUDA graphs. Launching a step's thousand kernels takes far longer than running them.
+
+A graph reads its step's index from one buffer that stays where it is. If attention reads pages in place, the length
+of a context is just a number in there, and one graph for each count of tokens serves every step.
+"""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import attrs
 import torch
 
 from llms.backends.base import Output, Span
-from llms.backends.pytorch.attention import PAGE_SIZE, Batch, Group, Pages
+from llms.backends.pytorch import indexes
+from llms.backends.pytorch.attention import Batch, Pages
 from llms.backends.pytorch.backend import DeviceModel, wanted_rows
+from llms.backends.pytorch.gathering import GatheringBatch
+from llms.backends.pytorch.in_place import InPlaceBatch, Kernel
+from llms.backends.pytorch.indexes import PAGE_SIZE, StepIndex
+from llms.backends.pytorch.transfers import upload
 
 logger = logging.getLogger("tabstop")
 
-MOST_TOKENS = 128
+# Without the kernel, each token reads its own copy of its context. Past this much, an ordinary step is quicker.
+_MOST_COPIED_BYTES = 2 * 2**30
 _FEWEST_PAGES = 16
-# Each token reads its own copy of its context. Past this much copying, an ordinary step is quicker.
-_MOST_BYTES = 2 * 2**30
 
 
-def _can_record(model: Any) -> bool:
+def can_record(model: Any) -> bool:
     """A graph needs one CUDA device, and a `forward` that never waits for a value from it."""
     devices = {parameter.device for parameter in model.parameters()}
     return (
@@ -30,87 +38,96 @@ def _can_record(model: Any) -> bool:
     )
 
 
-class _TokenBatch(Batch):
-    """Treats each token as a sequence of its own, so that any mix of requests has the same shapes."""
-
-    def __init__(self, pages: Pages, positions: torch.Tensor, tables: torch.Tensor) -> None:
-        super().__init__(pages, ())
-        rows = torch.arange(len(positions), device=positions.device)[:, None]
-        group = Group.of(rows, positions[:, None], tables, tables.shape[1] * PAGE_SIZE)
-        self._by_device[positions.device] = group.slots.gather(1, positions[:, None])[:, 0], [group]
-
-
 @attrs.frozen
-class _Recording:
-    graph: Any
-    inputs: torch.Tensor
-    """[token][id, position, *pages]"""
-    logits: torch.Tensor
-    hidden: torch.Tensor
+class Recording:
+    replay: Callable[[], None]
+    output: Output
+    """A row for every token. Each replay writes it anew."""
+
+
+class Recorder:
+    """Its recordings share their memory, since only one runs at a time."""
+
+    def __init__(self) -> None:
+        self._memory = torch.cuda.graph_pool_handle()
+
+    def record(self, forward: Callable[[], Output]) -> Recording:
+        forward()  # libraries set themselves up on a first call, which cannot be recorded
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph, self._memory, capture_error_mode="thread_local"):
+            output = forward()
+        return Recording(graph.replay, output)
 
 
 class Graphs:
-    """One recording for each count of tokens and of pages, rounded up to powers of two, and made on first use."""
+    """A step is padded to a power of two of tokens. Padding writes to the last page, which the engine never gets."""
 
-    def __init__(self, device_model: DeviceModel, pages: Pages) -> None:
-        self._device_model, self._pages = device_model, pages
+    def __init__(
+        self, device_model: DeviceModel, pages: Pages, kernel: Kernel | None, most_tokens: int, context_length: int
+    ) -> None:
+        self._device_model, self._pages, self._kernel, self.most_tokens = device_model, pages, kernel, most_tokens
+        self._tile_tokens = kernel.tile_tokens if kernel else 1
         self._page_bytes = sum(layer.nbytes for layer in pages.layers) // pages.count
-        self._recordings: dict[tuple[int, ...], _Recording] = {}
-        self._memory = torch.cuda.graph_pool_handle()
+        self._padding = Span(-1, [0], 0, [pages.count - 1], wanted=0)
+        size = indexes.packed_size(most_tokens, most_tokens, most_tokens * _table_width(context_length))
+        self._buffer = torch.zeros(size, dtype=torch.long, device=pages.layers[0].device)
+        self._recorder, self._recordings = Recorder(), dict[tuple[int, int], Recording]()
+
+    def record_ahead(self) -> None:
+        """With the kernel there are few enough that no request need wait for one. The largest sets the memory."""
+        for power in reversed(range(self.most_tokens.bit_length() if self._kernel else 0)):
+            self.replay([self._padding] * 2**power)
 
     def replay(self, spans: Sequence[Span]) -> Output | None:
-        """None for a step that is too big."""
-        count = _rounded_up(sum(len(span.tokens) for span in spans))
-        longest = max(span.position + len(span.tokens) for span in spans)
-        width = max(_FEWEST_PAGES, _rounded_up(-(-longest // PAGE_SIZE)))
-        if count > MOST_TOKENS or count * width * self._page_bytes > _MOST_BYTES:
+        """None for a step that is too big, or that brings its own embeddings."""
+        tokens = sum(len(span.tokens) for span in spans)
+        count = _rounded_up(tokens)
+        width = 0 if self._kernel else _table_width(max(span.position + len(span.tokens) for span in spans))
+        is_too_big = count > self.most_tokens or count * width * self._page_bytes > _MOST_COPIED_BYTES
+        if is_too_big or any(span.embeddings is not None for span in spans):
             return None
-        inputs = _inputs(spans, count, width)
-        if inputs.shape not in self._recordings:
-            self._recordings[inputs.shape] = self._record(inputs.to(self._pages.layers[0].device))
-        recording = self._recordings[inputs.shape]
-        recording.inputs.copy_(inputs)
-        recording.graph.replay()
-        wanted = torch.tensor(wanted_rows(spans), dtype=torch.long, device=recording.logits.device)
-        return Output(recording.logits[wanted], recording.hidden[wanted])
+        packed = indexes.pack([*spans, *[self._padding] * (count - tokens)], count, self._tile_tokens)
+        self._buffer[: len(packed)] = upload(packed, self._buffer.device)
+        if (count, width) not in self._recordings:
+            index = StepIndex.view(self._buffer, count, count, self._tile_tokens)
+            self._recordings[count, width] = self._recorder.record(lambda: self._forward(index, width))
+        recording, wanted = self._recordings[count, width], upload(wanted_rows(spans), self._buffer.device)
+        recording.replay()
+        hidden = recording.output.hidden if any(span.wants_hidden for span in spans) else None
+        return Output(recording.output.logits[wanted], None if hidden is None else hidden[wanted])
 
-    def _record(self, inputs: torch.Tensor) -> _Recording:
-        self._forward(inputs)  # libraries set themselves up on a first call, which cannot be recorded
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, self._memory, capture_error_mode="thread_local"):
-            logits = self._forward(inputs)
-        return _Recording(graph, inputs, logits, self._device_model.last_hidden[0])
-
-    def _forward(self, inputs: torch.Tensor) -> torch.Tensor:
-        ids, positions, tables = inputs[:, 0], inputs[:, 1], inputs[:, 2:]
-        batch = _TokenBatch(self._pages, positions, tables)
+    def _forward(self, index: StepIndex, table_width: int) -> Output:
+        batch: Batch
+        if self._kernel:
+            batch = InPlaceBatch(self._pages, self._kernel, lambda _: index)
+        else:
+            batch = GatheringBatch.token_by_token(self._pages, index, table_width)
+        model = self._device_model.model
         with self._device_model.attention_kernels():
-            output = self._device_model.model(ids[None], position_ids=positions[None], use_cache=False, batch=batch)
-        logits: torch.Tensor = output.logits[0]
-        return logits
+            logits = model(index.ids[None], position_ids=index.positions[None], use_cache=False, batch=batch).logits
+        return Output(logits[0], self._device_model.last_hidden[0])
 
 
-def try_graphs(device_model: DeviceModel, pages: Pages) -> Graphs | None:
-    """None if the model cannot be recorded. The trial overwrites the first page."""
-    if not _can_record(device_model.model):
-        return None
-    graphs = Graphs(device_model, pages)
+def try_graphs(make: Callable[[], Graphs], run: Callable[[Sequence[Span]], Output], tolerance: float) -> Graphs | None:
+    """None unless a replay gives what `run` gives, on other tokens than it recorded. It overwrites the first page."""
+    recorded, replayed = [Span(0, [5, 4, 3], 0, [0])], [Span(0, [1, 2, 3, 4], 0, [0], wanted=4)]
     try:
-        graphs.replay([Span(0, [0], 0, [0])])
-    except RuntimeError as error:
+        graphs = make()
+        graphs.record_ahead()
+        graphs.replay(recorded)
+        if not (found := graphs.replay(replayed)):
+            raise ArithmeticError("its pages are too big to copy")
+        expected = run(replayed).logits.float()
+        if not (error := float((found.logits.float() - expected).norm() / expected.norm())) <= tolerance:
+            raise ArithmeticError(f"a replay is off by {error:.2g}")
+    except Exception as error:
         logger.warning("This model runs without CUDA graphs: %s", str(error).partition("\n")[0])
         return None
     return graphs
 
 
-def _inputs(spans: Sequence[Span], count: int, width: int) -> torch.Tensor:
-    rows = [
-        [token, span.position + offset, *span.pages[:width], *[0] * (width - len(span.pages))]
-        for span in spans
-        for offset, token in enumerate(span.tokens)
-    ]
-    # Spare rows repeat the last, and so write the same keys to the same slot.
-    return torch.tensor(rows + rows[-1:] * (count - len(rows)))
+def _table_width(length: int) -> int:
+    return max(_FEWEST_PAGES, _rounded_up(-(-length // PAGE_SIZE)))
 
 
 def _rounded_up(number: int) -> int:

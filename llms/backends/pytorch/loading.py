@@ -1,9 +1,10 @@
 """Loads a stored model with transformers, onto its device."""
 
+import contextlib
 import importlib.util
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import attrs
@@ -11,6 +12,7 @@ import torch
 import transformers
 
 from configs.errors import ModelError
+from configs.settings import Settings
 from llms.backends.stored import StoredModel
 
 # The extras that bring each kind of quantised checkpoint's loader, and a module by which to tell that they are there.
@@ -21,41 +23,57 @@ _QUANTISERS = {
 }
 
 
-def load_model(stored: StoredModel, device: str, precision: str, trust_remote_code: bool) -> Any:
-    """On a CPU the weights stay mapped from their files, in their own number type."""
+def read_config(stored: StoredModel, trust_remote_code: bool) -> Any:
     require_architecture(stored.config)
     require_packages({**stored.config, "quantization_config": stored.quantization_config}, trust_remote_code)
+    with _explaining_failure("cpu"):
+        config = transformers.AutoConfig.from_pretrained(stored.path, trust_remote_code=trust_remote_code)
+    if stored.quantization_config:
+        config.quantization_config = stored.quantization_config
+    return config
+
+
+def load_model(
+    stored: StoredModel, device: str, precision: str, settings: Settings, placement: Mapping[str, Any]
+) -> Any:
+    """`placement` is transformers' options for where weights go.
+
+    Those that a CPU's native layers will pack stay mapped from their files, in their own number type.
+    """
     # Or transformers may ask the hub to convert weights, and download compiled kernels from it and run them.
     os.environ.setdefault("DISABLE_SAFETENSORS_CONVERSION", "1")
     os.environ.setdefault("USE_HUB_KERNELS", "NO")
-    try:
-        settings = transformers.AutoConfig.from_pretrained(stored.path, trust_remote_code=trust_remote_code)
-        if stored.quantization_config:
-            settings.quantization_config = stored.quantization_config
-        options = {"config": settings, "device_map": device_map(device), "output_loading_info": True}
+    config = read_config(stored, settings.trust_remote_code)
+    options = {"config": config, "output_loading_info": True, **placement}
+    with _explaining_failure(device):
         if stored.has_blocks:
             tensors = {name: _UnreadTensor(stored, name) for name in stored.names}
             dtype = "float16" if precision.startswith("int") else precision
-            architecture = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(settings)]
+            architecture = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
             model, report = architecture.from_pretrained(None, state_dict=tensors, dtype=dtype, **options)
         else:
             kind = (
-                transformers.AutoModelForSeq2SeqLM if settings.is_encoder_decoder else transformers.AutoModelForCausalLM
+                transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
             )
-            dtype = "auto" if device == "cpu" else precision
+            dtype = "auto" if device == "cpu" and not settings.spread_by else precision
             model, report = kind.from_pretrained(
-                stored.path, dtype=dtype, trust_remote_code=trust_remote_code, **options
+                stored.path, dtype=dtype, trust_remote_code=settings.trust_remote_code, **options
             )
+    # transformers would fill these with random numbers.
+    if missing := sorted(report["missing_keys"]):
+        raise ModelError(f"The model is damaged: it has no tensor {missing[0]}.")
+    return model.eval().requires_grad_(False)
+
+
+@contextlib.contextmanager
+def _explaining_failure(device: str) -> Iterator[None]:
+    try:
+        yield
     except torch.OutOfMemoryError:
         raise _too_big(device) from None
     except Exception as error:
         reason = re.split(r"\n|(?<=\.) ", str(error).strip())[0].rstrip(".")
         raise ModelError(f"transformers cannot load this model ({type(error).__name__}: {reason}).") from error
-    # transformers would fill these with random numbers.
-    if missing := sorted(report["missing_keys"]):
-        raise ModelError(f"The model is damaged: it has no tensor {missing[0]}.")
-    require_on_device(getattr(model, "hf_device_map", None) or {}, device)
-    return model.eval().requires_grad_(False)
 
 
 @attrs.frozen
@@ -81,7 +99,7 @@ def require_on_device(places: Mapping[str, Any], device: str) -> None:
 
 def _too_big(device: str) -> ModelError:
     return ModelError(
-        f"This model does not fit in the {device} memory; try a smaller or a quantised one, or --device cpu."
+        f"This model does not fit in the {device} memory; try a quantised one, --tensor-parallel or --offload."
     )
 
 

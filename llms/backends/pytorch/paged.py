@@ -2,77 +2,133 @@
 
 import collections
 import inspect
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
 from configs.settings import Settings
-from llms.backends.base import Output, Span
-from llms.backends.pytorch import attention, devices, graphs
-from llms.backends.pytorch.attention import PAGE_SIZE, Batch, NotPageableError, Pages
-from llms.backends.pytorch.backend import DeviceModel, TorchBackend, wanted_rows
+from llms.backends.base import Output, Span, given_embeddings
+from llms.backends.pytorch import attention, batch_size, devices, graphs
+from llms.backends.pytorch.attention import AttentionShape, Batch, NotPageableError, Pages, positions_of
+from llms.backends.pytorch.backend import DeviceModel, TorchBackend, replacing_embeddings, wanted_rows
+from llms.backends.pytorch.gathering import GatheringBatch
+from llms.backends.pytorch.in_place import InPlaceBatch, try_kernel
+from llms.backends.pytorch.indexes import PAGE_SIZE
+from llms.backends.pytorch.stateful import StatefulBackend
 
 # The rest of a GPU's free memory is for activations.
 _GPU_CACHE_SHARE = 0.7
+
+# Takes this process's number, and gives the least of those of all the processes that share the model.
+Agree = Callable[[int], int]
+
+
+def _alone(own: int) -> int:
+    return own
+
+
+def paged_if_possible(device_model: DeviceModel, settings: Settings, least: Agree = _alone) -> TorchBackend:
+    try:
+        return PagedBackend(device_model, settings, least)
+    except NotPageableError:
+        return StatefulBackend(device_model, settings)
+    except BaseException:
+        device_model.close()
+        raise
 
 
 class PagedBackend(TorchBackend):
     page_size = PAGE_SIZE
 
     @torch.inference_mode()
-    def __init__(self, device_model: DeviceModel, settings: Settings) -> None:
+    def __init__(self, device_model: DeviceModel, settings: Settings, least: Agree = _alone) -> None:
         super().__init__(device_model)
-        self.cheap_tokens = 8 if self.device == "cpu" else graphs.MOST_TOKENS
+        self._least = least
         self.graphs: graphs.Graphs | None = None
         # A trial run shows each layer's heads, number type and device.
         self.pages = Pages(2)
-        self._try_out()
+        shapes = self._try_out()
+        with device_model.attention_kernels():
+            kernel = try_kernel(set(shapes))
+        self.kernel = kernel if least(kernel is not None) else None
+        """It reads pages in place. Without it, attention copies them."""
+        size = self._allocate_cache(settings)
+        self.cheap_tokens = 8 if self.device == "cpu" else batch_size.CHEAP_TOKENS
+        if self.device != "cpu":
+            self.step_tokens, self.max_sequences = size.step_tokens, size.sequences
+        if settings.cuda_graphs and settings.tensor_parallel == 1 and graphs.can_record(self.model):
+            self.graphs = graphs.try_graphs(
+                lambda: graphs.Graphs(device_model, self.pages, self.kernel, size.graph_tokens, self.context_length),
+                lambda spans: self._run(spans, GatheringBatch(self.pages, spans)),
+                _tolerance(self.model),
+            )
+            self.graph_tokens = size.graph_tokens if self.graphs else 0
+
+    def _allocate_cache(self, settings: Settings) -> batch_size.BatchSize:
+        """Returns the size of a step that fits beside it."""
         page_bytes = collections.Counter[torch.device]()
         for layer in self.pages.layers:
             page_bytes[layer.device] += layer.nbytes // self.pages.count
         # The fullest device sets the limit for all.
-        spare = page_bytes.total() * min(devices.free_memory(device) // size for device, size in page_bytes.items())
+        room = self._least(min(devices.free_memory(device) // size for device, size in page_bytes.items()))
+        spare = page_bytes.total() * room // (settings.tensor_parallel if self.device == "cpu" else 1)
         default = None if self.device == "cpu" else int(spare * _GPU_CACHE_SHARE)
         self.size_cache(settings, self._own_context(settings), page_bytes.total(), spare, default)
-        trial, self.pages = self.pages, Pages(self.page_count)
+        trial, self.pages = self.pages, Pages(self.page_count + 1)  # the last is for a graph's padding
         for index, layer in enumerate(trial.layers):
             self.pages.layer(index, layer[0])
-        self.graphs = graphs.try_graphs(device_model, self.pages) if settings.cuda_graphs else None
+        return batch_size.BatchSize.fitting((room - self.page_count) * max(page_bytes.values()), self._vocabulary_size)
 
-    def _try_out(self) -> None:
+    @property
+    def _vocabulary_size(self) -> int:
+        return len(self.model.get_input_embeddings().weight)
+
+    def _try_out(self) -> list[AttentionShape]:
         """Switches the model to paged attention, if that gives what its own attention gives."""
-        config = self.model.config.get_text_config()
-        if not _may_be_paged(self.model, config):
+        if not _may_be_paged(self.model, self.model.config.get_text_config()):
             raise NotPageableError
         ids, original = [1, 2, 3, 4, 5], self.model.config._attn_implementation
         expected = self.model(self._device_model.ids(ids), use_cache=False).logits[0, -1].float()
         try:
             self.model.set_attn_implementation(attention.NAME)
-            self._forward([Span(0, ids[:3], 0, [0]), Span(1, ids[::-1], 0, [1])])
-            batch = Batch(self.pages, spans := [Span(1, [6], 5, [1]), Span(0, ids[3:], 3, [0])])
-            error = (self._run(spans, batch).logits[-1].float() - expected).norm() / expected.norm()
-            # A window that only the model's own mask would apply is too wide for a trial to show.
-            ignores_window = _has_window(config) and batch.windows == {None}
-            if ignores_window or batch.calls != config.num_hidden_layers or error > _tolerance(self.model):
-                raise NotPageableError
-        except Exception as error:
+            shapes = self._shapes_if_paging_gives(expected, ids)
+        except Exception:  # a model may object to being paged in any way
+            shapes = []
+        if not self._least(len(shapes)):
             self.model.set_attn_implementation(original)
-            raise NotPageableError from error
+            raise NotPageableError
+        return shapes
+
+    def _shapes_if_paging_gives(self, expected: torch.Tensor, ids: list[int]) -> list[AttentionShape]:
+        config = self.model.config.get_text_config()
+        first = [Span(0, ids[:3], 0, [0]), Span(1, ids[::-1], 0, [1])]
+        self._run(first, GatheringBatch(self.pages, first))
+        batch = GatheringBatch(self.pages, spans := [Span(1, [6], 5, [1]), Span(0, ids[3:], 3, [0])])
+        error = (self._run(spans, batch).logits[-1].float() - expected).norm() / expected.norm()
+        # A window that only the model's own mask would apply is too wide for a trial to show.
+        ignores_window = _has_window(config) and not any(shape.window for shape in batch.shapes)
+        is_wrong = ignores_window or len(batch.shapes) != config.num_hidden_layers or error > _tolerance(self.model)
+        return [] if is_wrong else batch.shapes
 
     def _forward(self, spans: Sequence[Span]) -> Output:
-        return (self.graphs and self.graphs.replay(spans)) or self._run(spans, Batch(self.pages, spans))
+        if self.graphs and (replayed := self.graphs.replay(spans)):
+            return replayed
+        if self.kernel:
+            return self._run(spans, InPlaceBatch.of(self.pages, self.kernel, spans))
+        return self._run(spans, GatheringBatch(self.pages, spans))
 
     def _run(self, spans: Sequence[Span], batch: Batch) -> Output:
-        wanted = wanted_rows(spans)
-        logits = self.model(
-            self._device_model.ids([token for span in spans for token in span.tokens]),
-            position_ids=self._device_model.ids(batch.positions),
-            logits_to_keep=torch.tensor(wanted or [0]),
-            use_cache=False,
-            batch=batch,
-        ).logits
-        return Output(logits[0, : len(wanted)], self._device_model.last_hidden[0, : len(wanted)])
+        wanted, device_model = wanted_rows(spans), self._device_model
+        with replacing_embeddings(self.model, given_embeddings(spans)):
+            logits = self.model(
+                device_model.ids([token for span in spans for token in span.tokens]),
+                position_ids=device_model.ids(positions_of(spans)),
+                logits_to_keep=device_model.rows(wanted or [0]),
+                use_cache=False,
+                batch=batch,
+            ).logits
+        return Output(logits[0, : len(wanted)], device_model.last_hidden[0, : len(wanted)])
 
     def copy_page(self, source: int, target: int) -> None:
         self.pages.copy(source, target)

@@ -6,11 +6,13 @@ from collections.abc import Sequence
 from typing import Any
 
 import attrs
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from configs.settings import Settings
 from llms.backends.base import Output, Span
-from llms.backends.pytorch.backend import DeviceModel, TorchBackend
+from llms.backends.pytorch.backend import DeviceModel, TorchBackend, replacing_embeddings
 
 _CACHE_NAMES = ("past_key_values", "cache", "cache_params", "state")
 _ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
@@ -19,6 +21,8 @@ _ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
 @attrs.define
 class _State:
     tokens: list[int] = attrs.Factory(list)
+    embeddings: NDArray[np.float32] | None = None
+    """In place of those of the first tokens."""
     cached: int = 0
     """How many of the tokens the cache covers."""
     cache: Any = None
@@ -42,8 +46,12 @@ class StatefulBackend(TorchBackend):
     def _advance(self, span: Span) -> Output | None:
         state = self._states.setdefault(span.sequence, _State())
         state.tokens += span.tokens
+        if (new := span.embeddings) is not None:
+            state.embeddings = new if state.embeddings is None else np.concatenate([state.embeddings, new])
         if span.encoder_ids is not None and state.encoded is None:
-            state.encoded = self.model.get_encoder()(input_ids=self._device_model.ids(span.encoder_ids))
+            encoder, given = self.model.get_encoder(), span.encoder_embeddings
+            with replacing_embeddings(encoder, [] if given is None else [(0, given)]):
+                state.encoded = encoder(input_ids=self._device_model.ids(span.encoder_ids))
         if not self._is_recurrent:
             return self._run(state, len(state.tokens), span.wanted)
         # Some recurrent layers forget their state when given several tokens, so a prompt waits until it is whole.
@@ -63,7 +71,9 @@ class StatefulBackend(TorchBackend):
             inputs |= {"input_ids": ids} | (
                 {"logits_to_keep": wanted or 1} if "logits_to_keep" in self._parameters else {}
             )
-        output = self.model(**inputs)
+        given = [] if state.embeddings is None else [(0, state.embeddings[state.cached : stop])]
+        with replacing_embeddings(self.model, given):
+            output = self.model(**inputs)
         state.cache = output.get(self._cache_name)
         state.cached = 0 if state.cache is None else stop
         logits, hidden = output.logits[0], self._device_model.last_hidden[0]

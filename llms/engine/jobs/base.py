@@ -6,8 +6,8 @@ import time
 import attrs
 
 from configs.errors import GenerationError, InvalidValueError
-from llms.engine import rows
 from llms.engine.adjustments import Adjuster, hook_arguments
+from llms.engine.queries import Draw, Query
 from llms.engine.reply import Echo, Reply
 from llms.engine.rows import Row, Scores
 from llms.engine.scheduler import Scheduler
@@ -63,10 +63,9 @@ class Job(abc.ABC):
         )
 
     @property
-    def best_needed(self) -> int:
-        """How many of a row's highest scores it asks for, if nothing adjusts them."""
-        options = self.task.options
-        return max(1, options.logprobs or 0, options.top_k if options.top_k <= rows.FEW else 0)
+    def needs_whole_rows(self) -> bool:
+        """Whether it takes the slower way on a device, where each of its rows is then copied to the host."""
+        return True
 
     @property
     def is_overdue(self) -> bool:
@@ -93,6 +92,19 @@ class Job(abc.ABC):
             owner=task.owner,
         )
         self._sequences.append(sequence)
+
+    def queries(self, work: Work) -> list[Query]:
+        """What `accept` will ask of each of the work's rows."""
+        sequence, best = work.sequence, self.task.options.logprobs or 0
+        scored = self.task.prompt[sequence.logits_from + 1 : work.stop + 1]
+        queries = [Query(best, token) for token in scored]
+        if work.stop == len(sequence.tokens):
+            queries += [Query(best, draws=draws) for draws in self._draws(work)]
+        return queries
+
+    def _draws(self, work: Work) -> list[list[Draw]]:
+        """Those that a device can make from each of the rows that `_advance` will get."""
+        return [[] for _ in range(1 + len(work.draft))]
 
     def accept(self, work: Work, logits: list[Row], hidden: Scores | None) -> None:
         """Takes one sequence's rows of a step: first any inside the prompt, then its last token's, then its draft's."""
@@ -144,7 +156,9 @@ class Job(abc.ABC):
         return Token(token, spell(token), row.logprob(token), alternatives)
 
     def _meets_criteria(self, tokens: list[int], scores: Row) -> bool:
-        return any(bool(criterion(*hook_arguments(tokens, scores))) for criterion in self.task.stopping_criteria)
+        return any(
+            bool(criterion(*hook_arguments(self.task, tokens, scores))) for criterion in self.task.stopping_criteria
+        )
 
     def _fork(self, parent: Sequence) -> Sequence:
         self._sequences.append(self._scheduler.fork(parent))

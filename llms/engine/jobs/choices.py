@@ -1,5 +1,6 @@
 """Decoding in which each choice goes its own way: greedy or sampled, with `n` and `best_of`."""
 
+import functools
 import itertools
 import math
 from collections.abc import Iterable
@@ -11,6 +12,7 @@ from configs.request import Priority
 from llms.engine.constraints import Constraint, new_constraint, restricted
 from llms.engine.drafting import Drafter
 from llms.engine.jobs.base import Job, require_finite
+from llms.engine.queries import Draw
 from llms.engine.reply import Reply
 from llms.engine.rows import Row, Scores
 from llms.engine.sampler import Sampler, uniform
@@ -48,7 +50,40 @@ class SamplingJob(Job):
         return rest if agrees else list(task.taken_back[:-1])
 
     def _new_drafter(self) -> Drafter:
-        return Drafter(self.task.prompt, self.task.options.greedy, self.task.prediction, self._remembered)
+        task = self.task
+        return Drafter(task.prompt[task.placeholders :], task.options.greedy, task.prediction, self._remembered)
+
+    @functools.cached_property
+    def _device_sampler(self) -> Sampler:
+        """One serves all choices, since a sampler with a state stays on the host."""
+        return Sampler(self.task.options)
+
+    @property
+    def needs_whole_rows(self) -> bool:
+        task = self.task
+        return bool(task.grammar or task.logits_processors or task.stopping_criteria or self._device_sampler.needs_host)
+
+    def _draws(self, work: Work) -> list[list[Draw]]:
+        """A draft's row is used only if the draft is right up to there, so its history is known beforehand."""
+        if self.needs_whole_rows or not self.task.max_tokens:
+            return super()._draws(work)
+        task, tokens = self.task, work.sequence.tokens
+        if choice := self._live.get(work.sequence):
+            indexes, new, owed = [choice.index], choice.reply.length, choice.reply.owed
+        else:
+            indexes, new, owed = list(range(task.options.width)), 0, self._tokenizer.join(task.taken_back)
+        draws = []
+        for offset in range(1 + len(work.draft)):
+            if offset:
+                length = len(self._tokenizer.token_bytes(work.draft[offset - 1]))
+                new, owed = new + (not owed or length > len(owed)), owed[length:]
+            edits = self._adjust.edits(tokens, new, work.draft[:offset])
+            quantiles = {} if owed else {index: self._quantile(index, len(tokens) + offset) for index in indexes}
+            draws.append([Draw(index, self._device_sampler, quantile, edits) for index, quantile in quantiles.items()])
+        return draws
+
+    def _quantile(self, choice: int, position: int) -> float:
+        return uniform(self.task.seed, choice, position - len(self.task.prompt))
 
     def _advance(self, work: Work, logits: list[Row], hidden: Scores | None) -> None:
         sequences = [work.sequence]
@@ -107,12 +142,12 @@ class SamplingJob(Job):
         self._report(choice)
 
     def _write(self, sequence: Sequence, choice: _Choice, row: Row) -> None:
-        reply, scores = choice.reply, self._adjust(row, sequence.tokens, choice.reply.length)
-        if choice.constraint.is_active:
-            scores = restricted(scores, row, choice.constraint.allowed())
-        token = choice.sampler.choose(
-            scores, uniform(self.task.seed, choice.index, len(sequence.tokens) - len(self.task.prompt))
-        )
+        reply, scores = choice.reply, row
+        if (token := row.drawn.get(choice.index)) is None:
+            scores = self._adjust(row, sequence.tokens, reply.length)
+            if choice.constraint.is_active:
+                scores = restricted(scores, row, choice.constraint.allowed())
+            token = choice.sampler.choose(scores, self._quantile(choice.index, len(sequence.tokens)))
         sequence.tokens.append(token)
         choice.constraint.accept(token)
         if choice.drafter:

@@ -1,0 +1,76 @@
+"""A process of `tensor_parallel` other than the first. It serves no HTTP, and ends when the first does."""
+
+import logging
+import os
+import signal
+import sys
+import threading
+from pathlib import Path
+from typing import NoReturn
+
+import attrs
+
+from configs.errors import TabstopError
+from configs.settings import Settings
+
+logger = logging.getLogger("tabstop")
+
+
+def is_follower(settings: Settings) -> bool:
+    return settings.tensor_parallel > 1 and os.environ.get("RANK", "0") != "0"
+
+
+def follow_apart(settings: Settings) -> NoReturn:
+    """For `tabstop serve` with a RANK above 0. It imports the model into this machine's own store."""
+    from llms.backends.pytorch.parallel import follower, meeting
+    from llms.base import LLM
+    from llms.store.checkpoint import Checkpoint
+
+    logger.setLevel(logging.INFO)
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # Python's own handler would wait for the leader's next message
+    try:
+        rank, address, port = meeting.read_variables(settings.tensor_parallel)
+        given = {name: value for name, value in attrs.asdict(settings).items() if value is not None}
+        checkpoint = Checkpoint(Path(LLM.for_model(**given).import_model().path))
+        logger.info("Process %d is joining the first at %s:%d.", rank, address, port)
+        with meeting.meet_apart(settings.tensor_parallel) as seat:
+            follower.follow(checkpoint, settings, seat, _on_break)
+    except TabstopError as error:
+        _exit(1, f"Error: {error}")
+    _exit(0)
+
+
+def _follow_parent(invitation_text: str) -> NoReturn:
+    # A supervisor signals all of a server's processes at once, and the leader still needs this one for open replies.
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    threading.Thread(target=_exit_with_parent, name="tabstop-orphan", daemon=True).start()
+
+    from llms.backends.pytorch.parallel import follower, meeting
+    from llms.store.checkpoint import Checkpoint
+
+    invitation = meeting.Invitation.read(invitation_text)
+    try:
+        follower.follow(Checkpoint(Path(invitation.model_path)), Settings(), invitation.accept(), _on_break)
+    except TabstopError as error:
+        _exit(1, f"Error: {error}")
+    _exit(0)
+
+
+def _exit_with_parent() -> None:
+    os.read(sys.stdin.fileno(), 1)
+    _exit(0)
+
+
+def _on_break() -> None:
+    _exit(1, "Error: Another process of tensor_parallel has gone.")
+
+
+def _exit(status: int, message: str = "") -> NoReturn:
+    """At once, since torch's own clean-up would wait for processes that may have gone."""
+    if message:
+        print(message, file=sys.stderr, flush=True)
+    os._exit(status)
+
+
+if __name__ == "__main__":
+    _follow_parent(sys.argv[1])
