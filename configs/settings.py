@@ -1,5 +1,6 @@
 """How a model is loaded and served. Each field is a keyword, a `--flag` and a `TABSTOP_*` variable."""
 
+import os
 from typing import Any, Literal, Self
 
 import attrs
@@ -82,6 +83,11 @@ class Settings:
     def spread_by(self) -> str | None:
         """The setting, if any, by which the weights are not all in one process's memory."""
         return "tensor_parallel" if self.tensor_parallel > 1 else "offload" if self.offload else None
+
+    @property
+    def is_started_apart(self) -> bool:
+        """Whether the processes of `tensor_parallel` meet by torch's variables. If so, they end with the model."""
+        return self.tensor_parallel > 1 and "RANK" in os.environ
 
     @classmethod
     def from_environment(cls, **given: Any) -> Self:

@@ -15,7 +15,7 @@ from configs.errors import InvalidValueError, TabstopError
 from llms.cli.launch import PROJECT, as_variables, bentoml_command
 
 # Secrets, and files of this machine.
-NOT_IN_A_BENTO = ("repository", "api_key", "api_keys_file", "chat_template")
+NOT_IN_A_BENTO = ("repository", "offload", "api_key", "api_keys_file", "chat_template")
 
 
 def build_bento(

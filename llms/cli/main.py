@@ -18,7 +18,7 @@ from configs.generation import GenerationOptions
 from configs.request import Request
 from configs.settings import OF_THE_SERVER, Settings
 from configs.strict import decode_text, read_environment, whole_text
-from llms.cli import follower, launch
+from llms.cli import launch
 from llms.cli.building import NOT_IN_A_BENTO, build_bento
 from llms.cli.flags import flags_for, take
 from llms.lsp import DEFAULT_CONFIDENCE

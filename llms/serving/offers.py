@@ -64,6 +64,9 @@ class Catalogue:
         self.offers, self.default = offers, offers[0]
         marked = [each for each in offers if each.entry.chat]
         self.for_chat = (marked or [each for each in offers if each.card.chat_template] or [self.default])[-1]
+        if sum(each.llm.settings.tensor_parallel > 1 for each in offers) > 1:  # torch has one group of processes
+            message = "Only one of a server's models can use tensor_parallel; put it in its table in a --config file."
+            raise InvalidValueError(message, "tensor_parallel")
         chosen: dict[str, Offer] = {}
         for offer in offers:
             for name in (offer.name, *offer.entry.aliases):

@@ -102,6 +102,8 @@ class Registry:
         await asyncio.wrap_future(awaited)
 
     def close_when_free(self, offer: Offer) -> None:
+        if offer.llm.settings.is_started_apart:  # it could not be loaded again
+            return
         slot = self.slots[offer]
         with self._changed:
             slot.closes_when_free = slot.is_loaded or slot.awaited is not None
@@ -157,7 +159,8 @@ class Registry:
 
     def _load(self, slot: Slot) -> None:
         llm = slot.offer.llm
-        llm.settings = attrs.evolve(llm.settings, cache_mb=slot.allowance.cache_mb)
+        memory_mb = slot.allowance.memory_mb or llm.settings.memory_mb
+        llm.settings = attrs.evolve(llm.settings, cache_mb=slot.allowance.cache_mb, memory_mb=memory_mb)
         llm.share_devices(self._devices)
         with heap.loading():
             llm.load()

@@ -22,6 +22,7 @@ from configs.generation import GenerationOptions
 from configs.settings import DEFAULT_MODEL, Settings
 from llms.serving.addresses import cannot_listen, claimable_address, is_loopback
 from llms.serving.budget import share_out
+from llms.serving.follower import follow_if_not_first
 from llms.serving.keys import Keys
 from llms.serving.offers import Catalogue, Offer
 from llms.serving.welcome import ADDRESS_VARIABLE
@@ -47,6 +48,7 @@ def prepare_to_serve(is_bento: bool) -> None:
             variable = strict.variable_name(name)
             os.environ[variable] = os.environ.get(variable) or strict.as_variable(value)
         settings = Settings.from_environment()
+        follow_if_not_first(wanted)
         has_keys = Keys(settings).required
         for folder in filter(None, {each.settings.get("repository", settings.repository) for each in wanted.entries}):
             from llms.editor.repository import require_folder

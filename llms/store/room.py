@@ -40,6 +40,8 @@ def loaded_size(stored_bytes: int, description: Description, settings: Settings)
         return stored_bytes, description.quantisation or "its own precision"
     config = description.config
     precision, stored_as = settings.precision or "float16", config.get("dtype") or config.get("torch_dtype")
+    if settings.spread_by and not settings.precision and _runs_on_cpu(settings):
+        precision = "float32"
     ratio = _BYTES_PER_WEIGHT[precision] / _BYTES_PER_WEIGHT.get(stored_as or "float32", 2)
     return int(stored_bytes * ratio), precision
 
@@ -49,7 +51,11 @@ def warn_of_memory(sizes: Sizes, description: Description, settings: Settings) -
     try:
         resources.require_memory(*loaded_size(sizes.to_store, description, settings))
     except ModelError as error:
-        from llms.backends.pytorch.devices import choose_device
-
-        if settings.device == "cpu" or (settings.device == "auto" and choose_device("auto") == "cpu"):
+        if _runs_on_cpu(settings) and not (settings.offload or settings.is_started_apart):
             logger.warning("%s", error)
+
+
+def _runs_on_cpu(settings: Settings) -> bool:
+    from llms.backends.pytorch.devices import choose_device
+
+    return settings.device == "cpu" or (settings.device == "auto" and choose_device("auto") == "cpu")

@@ -69,7 +69,7 @@ def assert_on_loopback(processes):
 
 
 def followers_of(process):
-    return [each for each in process.children(recursive=True) if "llms.cli.follower" in each.cmdline()]
+    return [each for each in process.children(recursive=True) if "llms.serving.follower" in each.cmdline()]
 
 
 def assert_all_end(processes):
@@ -110,6 +110,7 @@ def started_apart(model, followers_model):
 def test_two_processes_that_are_started_apart_serve_as_one_and_stop_together(qwen, expected):
     with started_apart(qwen, qwen) as (server, follower):
         with server:
+            server.post("/api/generate", {"model": "qwen2", "keep_alive": 0, "stream": False})  # it must stay loaded
             assert_serves_as_one_process(server, qwen, expected)
             assert_on_loopback([*server.processes, psutil.Process(follower.pid)])
         assert follower.wait(60) == 0, follower.stderr.read()

@@ -1,6 +1,7 @@
 """Keeps the weights that do not fit in memory on disk. accelerate reads each layer's in when it runs."""
 
 import logging
+import math
 import os
 import tempfile
 from typing import Any
@@ -31,15 +32,14 @@ def placement(folder: str, device: str, settings: Settings) -> dict[str, Any]:
     """Options for transformers: the GPUs are filled first, then the host's memory, and the rest stays on disk."""
     if device == "mps":
         raise ModelError("offload does not work on mps, whose memory is the host's; try --device cpu.")
-    host = resources.available_memory()
-    free: dict[int | str, int] = {"cpu": min(host, int(settings.memory_mb * 2**20)) if settings.memory_mb else host}
+    free: dict[int | str, float] = {"cpu": resources.available_memory()}
     for number in range(0 if device == "cpu" else torch.get_device_module(device).device_count()):
         free[number] = devices.free_memory(torch.device(device, number))
+    computing = [place for place in free if (place == "cpu") == (device == "cpu")]
+    for place in computing:
+        allowed = min(free[place], (settings.memory_mb or math.inf) * 2**20)
+        free[place] = max(0, allowed - (settings.cache_mb or 0) * 2**20 / len(computing))
     room = {place: int(size * _WEIGHTS_SHARE) for place, size in free.items()}
-    if settings.cache_mb:
-        homes = [place for place in free if (place == "cpu") == (device == "cpu")]
-        cache = int(settings.cache_mb * 2**20) // len(homes)
-        room |= {place: int(max(0, free[place] - cache) * _WEIGHTS_SHARE) for place in homes}
     return {"device_map": "sequential", "max_memory": room, "offload_folder": folder}
 
 

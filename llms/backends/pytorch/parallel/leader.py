@@ -26,7 +26,7 @@ _SHOWN_TO_ENGINE = (
     *("name", "precision", "device", "threads", "torch_threads", "context_length", "embedding_width"),
     *("step_tokens", "cheap_tokens", "max_sequences", "page_size", "page_count"),
 )
-_GONE = "one of tensor_parallel's processes has gone."
+_GONE = "one of tensor_parallel's processes has failed or gone."
 
 _only_one = threading.Lock()
 _has_met_apart = threading.Event()
@@ -51,7 +51,7 @@ class ParallelBackend(Backend):
 
     def _start(self, stack: contextlib.ExitStack, stored: StoredModel, device: str, settings: Settings) -> None:
         size, shared = settings.tensor_parallel, {name: getattr(settings, name) for name in _SHARED_SETTINGS}
-        if meeting.is_started_apart():
+        if settings.is_started_apart:
             seat = stack.enter_context(meeting.meet_apart(size))
             _has_met_apart.set()
         else:
@@ -76,7 +76,7 @@ class ParallelBackend(Backend):
             return self.shard.step(spans)
         except Exception as error:
             self._group.abandon()
-            raise BackendLostError("one of tensor_parallel's processes has failed or gone.") from error
+            raise BackendLostError(_GONE) from error
 
     def copy_page(self, source: int, target: int) -> None:
         self._do("copy_page", source, target)
@@ -107,7 +107,7 @@ def _require_possible(stored: StoredModel, device: str, settings: Settings) -> N
     """All that can be refused before another process is involved."""
     devices.choose_precision(device, settings.precision, native_linears=False)
     shards.require_splittable(stored, settings)
-    if not meeting.is_started_apart():
+    if not settings.is_started_apart:
         shards.require_devices(device, settings.tensor_parallel)
         return
     if rank := meeting.read_variables(settings.tensor_parallel)[0]:

@@ -15,14 +15,14 @@ from pathlib import Path
 from typing import Self
 
 import attrs
-import torch.distributed as dist
+from torch.distributed import FileStore, Store, TCPStore  # type: ignore[attr-defined]
 
 import llms
 from configs.errors import ModelError
 
 # The others may have the model to download first.
 PATIENCE = timedelta(minutes=30)
-_FOLLOWER = "llms.cli.follower"
+_FOLLOWER = "llms.serving.follower"
 _VARIABLES = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 _SECONDS_TO_EXIT = 10
 
@@ -33,7 +33,7 @@ class Seat:
 
     rank: int
     size: int
-    store: dist.Store
+    store: Store
 
 
 @attrs.frozen
@@ -50,13 +50,9 @@ class Invitation:
         return cls(**json.loads(line))
 
     def accept(self) -> Seat:
-        store = dist.FileStore(self.store_path, self.size)
+        store = FileStore(self.store_path, self.size)
         store.add("arrived", 1)
         return Seat(self.rank, self.size, store)
-
-
-def is_started_apart() -> bool:
-    return "RANK" in os.environ
 
 
 @contextlib.contextmanager
@@ -65,7 +61,7 @@ def start_followers(model_path: Path, size: int) -> Iterator[Seat]:
     with contextlib.ExitStack() as stack:
         stack.enter_context(_loopback_only())
         store_path = os.path.join(stack.enter_context(tempfile.TemporaryDirectory(prefix="tabstop-")), "store")
-        store = dist.FileStore(store_path, size)
+        store = FileStore(store_path, size)
         invitations = [Invitation(str(model_path), store_path, rank, size) for rank in range(1, size)]
         followers = [stack.enter_context(_follower(each)) for each in invitations]
         while store.add("arrived", 0) < len(followers):
@@ -107,7 +103,7 @@ def meet_apart(size: int) -> Iterator[Seat]:
         try:
             # Left to itself, the store listens on every interface.
             listener = socket.create_server((address, port)).detach() if is_host and is_local else None
-            store = dist.TCPStore(address, port, size, is_host, PATIENCE, False, master_listen_fd=listener)
+            store = TCPStore(address, port, size, is_host, PATIENCE, False, master_listen_fd=listener)
         except (OSError, RuntimeError) as error:
             reason = str(error).partition("\n")[0].rstrip(".")
             raise ModelError(f"The processes of tensor_parallel cannot meet at {address}:{port} ({reason}).") from None

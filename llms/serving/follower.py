@@ -8,30 +8,35 @@ import threading
 from pathlib import Path
 from typing import NoReturn
 
-import attrs
-
-from configs.errors import TabstopError
+from configs.errors import InvalidValueError, TabstopError
+from configs.lineup import Entry, Lineup
 from configs.settings import Settings
 
 logger = logging.getLogger("tabstop")
 
 
-def is_follower(settings: Settings) -> bool:
-    return settings.tensor_parallel > 1 and os.environ.get("RANK", "0") != "0"
+def follow_if_not_first(wanted: Lineup) -> None:
+    """Returns unless this process was started apart with a RANK above 0. That one uses its own machine's store."""
+    all_settings = (Settings.from_environment(**each.settings) for each in wanted.entries)
+    if not (settings := next((each for each in all_settings if each.is_started_apart), None)):
+        return
+    if len(wanted.entries) > 1:
+        message = "Processes of tensor_parallel that are started apart serve one model; give the others another server."
+        raise InvalidValueError(message, "tensor_parallel")
+    if os.environ["RANK"] != "0":
+        _follow_apart(wanted.entries[0], settings)
 
 
-def follow_apart(settings: Settings) -> NoReturn:
-    """For `tabstop serve` with a RANK above 0. It imports the model into this machine's own store."""
+def _follow_apart(entry: Entry, settings: Settings) -> NoReturn:
     from llms.backends.pytorch.parallel import follower, meeting
-    from llms.base import LLM
+    from llms.serving.offers import Offer
     from llms.store.checkpoint import Checkpoint
 
     logger.setLevel(logging.INFO)
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # Python's own handler would wait for the leader's next message
     try:
         rank, address, port = meeting.read_variables(settings.tensor_parallel)
-        given = {name: value for name, value in attrs.asdict(settings).items() if value is not None}
-        checkpoint = Checkpoint(Path(LLM.for_model(**given).import_model().path))
+        checkpoint = Checkpoint(Path(Offer.of(entry).stored.path))
         logger.info("Process %d is joining the first at %s:%d.", rank, address, port)
         with meeting.meet_apart(settings.tensor_parallel) as seat:
             follower.follow(checkpoint, settings, seat, _on_break)
