@@ -102,6 +102,37 @@ def test_the_cache_is_sized_from_free_memory_and_given_back(tiny):
     assert torch.cuda.mem_get_info()[0] > 0.95 * free
 
 
+@needs_cuda
+def test_a_step_waits_for_the_gpu_once(tiny):
+    with LLM.from_pretrained(tiny("qwen2"), device="cuda", cache_mb=16, speculation=False) as llm:
+        assert llm.backend.kernel
+        assert llm.backend.graphs
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            with pytest.warns(UserWarning, match="synchronizing") as waits:
+                llm.generate(IDS[:9], n=4, max_tokens=6, logprobs=2, repetition_penalty=1.2, ignore_eos=True)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    assert sum("synchronizing" in str(each.message) for each in waits) <= 6
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA GPUs")
+def test_two_gpus_give_transformers_logits(tiny):
+    expected = checkpoints.reference(tiny("qwen2"))(torch.tensor([IDS])).logits[0]
+    with LLM.from_pretrained(tiny("qwen2"), device="cuda", precision="float32", cache_mb=16, tensor_parallel=2) as llm:
+        torch.testing.assert_close(all_logits(llm.backend, IDS), expected, atol=1e-3, rtol=0)
+
+
+@needs_cuda
+def test_a_model_that_is_partly_off_the_gpu_gives_transformers_logits(tmp_path):
+    folder = checkpoints.build("qwen2", tmp_path / "deep", num_hidden_layers=48)
+    expected = checkpoints.reference(folder)(torch.tensor([IDS])).logits[0]
+    settings = {"precision": "float32", "offload": str(tmp_path / "spare"), "memory_mb": 4, "cache_mb": 3}
+    with LLM.from_pretrained(folder, device="cuda", **settings) as llm:
+        assert {each.device.type for each in llm.backend.model.parameters()} == {"cuda", "meta"}
+        torch.testing.assert_close(all_logits(llm.backend, IDS), expected, atol=1e-3, rtol=0)
+
+
 @contextlib.contextmanager
 def allowing(spare_bytes):
     """Caps this process's allocator, which then raises torch's real error."""
@@ -122,7 +153,8 @@ def test_running_out_of_memory_fails_one_request_or_refuses_the_model(tmp_path):
     with allowing(2**20), pytest.raises(ModelError, match="does not fit in the cuda memory"):
         LLM.from_pretrained(folder, device="cuda", precision="float32", cache_mb=16)
     options = {"max_tokens": 100, "temperature": 0, "ignore_eos": True}
-    with LLM.from_pretrained(folder, device="cuda", precision="float32", cache_mb=16, speculation=False) as llm:
+    settings = {"speculation": False, "cuda_graphs": False}  # a graph has all its memory from the start
+    with LLM.from_pretrained(folder, device="cuda", precision="float32", cache_mb=16, **settings) as llm:
         expected = llm.generate([5], **options)
         with allowing(48 * 2**20):
             bystander = llm.stream([5], **options)

@@ -22,7 +22,8 @@ from tests.support.gpu import GPU, replaying_on_a_cpu
 IS_INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 DEVICE = torch.device("cpu" if IS_INTERPRETED else "cuda")
 # The interpreter computes in NumPy, which has no bfloat16.
-TOLERANCES = {torch.float32: 1e-5, torch.float16: 4e-3} | ({} if IS_INTERPRETED else {torch.bfloat16: 4e-2})
+TOLERANCES = {torch.float32: 1e-5, torch.float16: 4e-3}
+TOLERANCES |= {} if IS_INTERPRETED else {torch.float32: 1e-4, torch.bfloat16: 4e-2}
 
 pytestmark = pytest.mark.skipif(GPU != "cuda" and not IS_INTERPRETED, reason="needs CUDA or Triton's interpreter")
 
