@@ -9,6 +9,7 @@ import torch
 from configs.errors import ContextLengthError, InvalidValueError
 from llms import LLM
 from llms.engine.task import join_events
+from llms.prompts.layout import Layout
 from llms.qwen2 import Qwen2
 from tests.support import checkpoints
 from tests.support.checkpoints import IDS
@@ -105,7 +106,11 @@ def test_penalties_and_hooks_see_only_the_reply_as_in_transformers(llm, tiny):
     found = ids_of(reply(llm, inputs_embeds=soft, logits_processor=[favour_the_placeholder], **options))
     assert seen == [[found[:count]] for count in range(6)]
     expected = checkpoints.reference(tiny("qwen2")).generate(
-        inputs_embeds=soft[None], max_new_tokens=6, eos_token_id=None, logits_processor=[favour_the_placeholder], **options
+        inputs_embeds=soft[None],
+        max_new_tokens=6,
+        eos_token_id=None,
+        logits_processor=[favour_the_placeholder],
+        **options,
     )
     assert found == expected[0].tolist()
     forced = {"logit_bias": {0: 100}, "no_repeat_ngram_size": 1}
@@ -148,6 +153,12 @@ def test_a_subclass_with_its_own_encoder_answers_a_route(tiny, llm):
 def test_bad_embeddings_are_refused(llm, given, message):
     with pytest.raises(InvalidValueError, match=message):
         llm.generate(**{"inputs_embeds": torch.zeros(3, WIDTH, dtype=torch.bfloat16)} | given)
+
+
+def test_a_layout_that_would_shift_the_embeddings_is_refused(llm, monkeypatch):
+    monkeypatch.setattr(Layout, "body", lambda _, request: [7, *request.prompt])
+    with pytest.raises(InvalidValueError, match="layout adds tokens"):
+        llm.generate(inputs_embeds=random_embeddings(3))
 
 
 def test_a_backend_that_takes_no_embeddings_says_so():

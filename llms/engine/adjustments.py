@@ -29,7 +29,9 @@ class Edit:
 
     def apply(self, scores: Scores) -> None:
         values = scores[self.ids]
-        scores[self.ids] = np.where(values < 0, values * self.weakening, values / self.weakening) + self.shift
+        if self.weakening != 1:
+            values = np.where(values < 0, values * self.weakening, values / self.weakening)
+        scores[self.ids] = values + self.shift
 
 
 # Gets the task, the sequence's tokens, and how many of those are new. Healed tokens are not.
@@ -91,8 +93,9 @@ class Adjuster:
 
     def edits(self, tokens: list[int], new: int, guessed: Collection[int] = ()) -> list[Edit]:
         """Those for the token after `tokens` and `guessed`, whose last `new` are the reply's."""
-        known = [*tokens[self._task.placeholders :], *guessed] if self._steps else []
-        edits = (*self._bias, *(step(self._task, known, new) for step in self._steps))
+        if self._steps and (guessed or self._task.placeholders):
+            tokens = [*tokens[self._task.placeholders :], *guessed]
+        edits = (*self._bias, *(step(self._task, tokens, new) for step in self._steps))
         return [edit for edit in edits if len(edit.ids)]
 
     def __call__(self, row: Row, tokens: list[int], new: int) -> Row:

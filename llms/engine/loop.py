@@ -224,14 +224,14 @@ class Engine:
     def _results(self, batch: list[Work], spans: list[Span]) -> list[tuple[Work, list[Row], Scores | None]]:
         """Runs the model, and gives each work its rows of logits, and its hidden states if it wants them."""
         output = self.backend.step(spans)
-        all_logits = output.logit_rows[:, : self._tokenizer.size]
-        if is_on_device := rows.is_on_device(all_logits):
+        if is_on_device := rows.is_on_device(output.logit_rows):
             from llms.engine.device.answers import answer
 
             # The device is still running the model while the jobs work out their queries.
-            logits = answer(all_logits, [query for work in batch for query in self._job_of(work).queries(work)])
+            queries = [query for work in batch for query in self._job_of(work).queries(work)]
+            logits = answer(output.logits[:, : self._tokenizer.size], queries)
         else:
-            logits = [Row(values) for values in np.asarray(all_logits)]
+            logits = [Row(values) for values in np.asarray(output.logit_rows)[:, : self._tokenizer.size]]
         results, first = [], 0
         for work, span in zip(batch, spans, strict=True):
             own = slice(first, first := first + span.wanted)

@@ -56,7 +56,12 @@ def with_placeholders(request: Request, embeddings: Embeddings) -> Request:
 
 def kept_in(prompt: Prompt, embeddings: Embeddings) -> Embeddings:
     """Truncation keeps a prompt's end."""
-    return embeddings[-len(prompt.encoder_ids or prompt.ids) :]
+    ids = prompt.encoder_ids or prompt.ids
+    if len(ids) > len(embeddings) or set(ids) != {_PLACEHOLDER}:
+        raise InvalidValueError(
+            f"This model's layout adds tokens to a prompt of ids, so it cannot take {_NAME}.", _NAME
+        )
+    return embeddings[-len(ids) :]
 
 
 def salt(cache_salt: str, embeddings: Embeddings) -> Hashable:

@@ -19,7 +19,9 @@ def offloaded_share(llm):
     return sum(each.numel() for each in parameters if each.is_meta) / sum(each.numel() for each in parameters)
 
 
-@pytest.mark.parametrize("name", ["qwen2", "mixtral", pytest.param("gemma2", marks=pytest.mark.full)])
+@pytest.mark.parametrize(
+    "name", ["qwen2", *(pytest.param(each, marks=pytest.mark.full) for each in ("mixtral", "gemma2"))]
+)
 def test_an_offloaded_model_gives_a_resident_ones_logits(tmp_path, name, caplog):
     caplog.set_level(logging.INFO, "tabstop")
     folder, parent = checkpoints.build(name, tmp_path / name, num_hidden_layers=12), tmp_path / "offload"
@@ -38,7 +40,7 @@ def test_an_offloaded_model_gives_a_resident_ones_logits(tmp_path, name, caplog)
 
 
 @pytest.mark.parametrize(("room", "share"), [(NONE, 1), ({}, 0)])
-@pytest.mark.parametrize("name", ["qwen2", "t5"])
+@pytest.mark.parametrize("name", ["qwen2", "t5", "rwkv"])
 def test_all_of_a_model_may_be_offloaded_or_none(tiny, tmp_path, name, room, share):
     with LLM.from_pretrained(tiny(name), offload=str(tmp_path), **room) as llm:
         assert offloaded_share(llm) == share
@@ -46,6 +48,7 @@ def test_all_of_a_model_may_be_offloaded_or_none(tiny, tmp_path, name, room, sha
     assert found == pytest.approx(checkpoints.reply(tiny(name), precision="float32"), abs=1e-4)
 
 
+@pytest.mark.full
 def test_a_gguf_file_is_offloaded_dequantised(tmp_path):
     file, plain = quantised.write_mixed_gguf("qwen3-moe", tmp_path)
     options = {"tokenizer": str(plain), "precision": "float32"}

@@ -107,7 +107,11 @@ def test_replayed_steps_of_mixed_requests_give_the_native_backends_replies(tiny,
     replaying_on_a_cpu(monkeypatch)
     if in_place:
         use_kernel(monkeypatch, plain_kernel)
-    kinds = [{"temperature": 0, "echo": True}, {"n": 2, "temperature": 1, "top_k": 0, "top_p": 1}, {"penalty_alpha": 0.5, "top_k": 2}]
+    kinds = [
+        {"temperature": 0, "echo": True},
+        {"n": 2, "temperature": 1, "top_k": 0, "top_p": 1},
+        {"penalty_alpha": 0.5, "top_k": 2},
+    ]
     common = {"max_tokens": 5, "seed": 0, "logprobs": 0, "ignore_eos": True}
     visits = [
         {"ids": IDS[: 9 + 13 * n], "options": common | each, "arrives": n, "cancels": None}

@@ -1,4 +1,4 @@
-"""Compiles the attention kernels for NVIDIA GPUs without one, and prints the most shared memory that each would need."""
+"""Compiles the attention kernels for NVIDIA GPUs without one, and prints the most shared memory that each needs."""
 
 import json
 from unittest import mock

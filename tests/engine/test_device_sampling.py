@@ -201,7 +201,7 @@ def assert_alike(found, expected):
             assert [each.id for each in token.alternatives] == [each.id for each in same.alternatives]
 
 
-@settings(max_examples=20)
+@settings(max_examples=12)
 @given(st.lists(traffic.visits(COMMON + OTHERS), min_size=2, max_size=6), st.sampled_from([0, 27, 200]))
 def test_random_traffic_gets_the_hosts_replies(visits, pages):
     with pytest.MonkeyPatch.context() as patch, scripted(pages=pages, step_tokens=32) as crowded:

@@ -37,6 +37,9 @@ def _offloaded(stored: StoredModel, device: str, settings: Settings, parent: str
         model = loading.load_model(
             stored, device, precision, settings, offload.placement(folder.name, device, settings)
         )
+        if getattr(model.config, "rescale_every", 0):
+            # RWKV would divide some weights in place, and those that are read from disk would lose that.
+            model.config.rescale_every = 0
         offload.report(model, device)
         return DeviceModel(model, device, precision, settings, on_close=folder.cleanup)
     except BaseException:
