@@ -17,7 +17,7 @@ from safetensors.torch import load_file
 from configs.errors import GenerationError, InvalidValueError, ModelError, UnavailableError
 from llms import LLM
 from llms.engine.task import join_events
-from tests.support import PROJECT, checkpoints, servers
+from tests.support import PROJECT, checkpoints, quantised, servers
 from tests.support.checkpoints import IDS
 from tests.support.http import serving
 from tests.test_codet5p import LARGE
@@ -167,6 +167,28 @@ def test_models_load_one_after_another_and_an_idle_one_notices_a_death(tiny):
         assert not follower.is_running()
         assert not dist.is_initialized()
     assert os.environ.get("GLOO_SOCKET_IFNAME") == variables.get("GLOO_SOCKET_IFNAME")
+
+
+@on_cpus
+@pytest.mark.full
+def test_a_step_that_fails_in_the_leader_ends_a_follower_that_waits_for_it(tiny):
+    def run_out_of_memory(_):
+        raise MemoryError
+
+    with LLM.from_pretrained(tiny("qwen2"), tensor_parallel=2, cache_mb=16) as llm:
+        followers, llm.backend.shard.step = followers_of(psutil.Process()), run_out_of_memory
+        assert len(followers) == 1
+        with pytest.raises(GenerationError, match="tensor_parallel's processes has failed"):
+            llm.generate([5])
+        assert_all_end(followers)
+    assert not dist.is_initialized()
+
+
+@pytest.mark.full
+def test_a_gguf_file_is_not_split(tmp_path):
+    file, plain = quantised.write_mixed_gguf("qwen3-moe", tmp_path)
+    with pytest.raises(ModelError, match="cannot split a GGUF"):
+        LLM.from_pretrained(file, tokenizer=str(plain), tensor_parallel=2)
 
 
 APART = {"RANK": "0", "WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "29500"}

@@ -59,6 +59,6 @@ def pack(spans: Sequence[Span], tiles: int, tile_tokens: int) -> NDArray[np.int6
         table_starts += [len(pages)] * count
         pages += span.pages[: -(-(span.position + count) // PAGE_SIZE)]
     runs += [0] * (2 * tiles - len(runs))
-    tables, (page_in_table, slot_in_page) = np.array(pages), np.divmod(np.array(positions), PAGE_SIZE)
-    slots = tables[page_in_table + table_starts] * PAGE_SIZE + slot_in_page
-    return np.concatenate([ids, positions, slots, table_starts, runs, tables], dtype=np.int64)
+    tables, places, starts = (np.array(each, np.int64) for each in (pages, positions, table_starts))
+    slots = tables[starts + places // PAGE_SIZE] * PAGE_SIZE + places % PAGE_SIZE
+    return np.concatenate([ids, places, slots, starts, runs, tables], dtype=np.int64)
