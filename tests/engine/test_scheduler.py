@@ -14,7 +14,7 @@ from llms.engine.admission import PATIENCE
 from llms.engine.scheduler import KEYSTROKE_BURST, KEYSTROKE_STEPS, KEYSTROKE_WEIGHT, Scheduler
 from tests.support import traffic
 
-STEP, SMALLEST_STEP, PAGE = 96, 4, 16
+STEP, SMALLEST_STEP, PAGE, MAX_SEQUENCES = 96, 4, 16, 64
 ROWS_PER_SECOND = 500
 
 
@@ -55,6 +55,7 @@ class Simulation:
             pass
 
         sizes = {"page_count": pages, "page_size": PAGE, "step_tokens": STEP, "cheap_tokens": 3 * SMALLEST_STEP}
+        sizes |= {"max_sequences": MAX_SEQUENCES, "graph_tokens": 0}
         backend = types.SimpleNamespace(**sizes, copy_page=ignore, fork=ignore, release=ignore)
         self.now, self.steps = 0, []
         self.scheduler = Scheduler(backend, clock=lambda: self.now / ROWS_PER_SECOND)
@@ -80,7 +81,7 @@ class Simulation:
         for work in batch:
             rows[self._calls[work.sequence.request]] += work.rows
         assert 0 < rows.total() <= STEP
-        assert len(self.scheduler.running) <= self.scheduler._backend.max_sequences
+        assert len(self.scheduler.running) <= MAX_SEQUENCES
         self.now += max(rows.total(), SMALLEST_STEP)
         self.steps.append(rows)
         for work in batch:
