@@ -23,7 +23,10 @@ class Location:
 
 def is_local_model(name: str) -> bool:
     """A model on disk wins over an alias or a stored model of the same name. Any other folder does not."""
-    path = Path(_split(name)[0])
+    place, quantisation = _split(name)
+    path = Path(place)
+    if quantisation:  # otherwise it is a store tag, such as that of this very folder's model
+        return any(quantisation.lower() in file.name.lower() for file in path.rglob("*.gguf"))
     has_config = any((path / file).exists() for file in ("config.json", "adapter_config.json"))
     return is_gguf(path) or has_config or any(path.glob("*.gguf"))
 

@@ -251,3 +251,10 @@ def test_a_tokenizer_that_cannot_be_converted_says_why(folder):
     (folder / "merges.txt").write_text("a b")
     with pytest.raises(ModelError, match=r"cannot be converted \(.*out of vocabulary.*--tokenizer"):
         LLM.from_pretrained(folder)
+
+
+def test_a_tag_opens_the_stored_model_beside_a_folder_of_its_name(tiny, folder, monkeypatch):
+    tag = LLM.for_model(folder).import_model().tag
+    shutil.copytree(tiny("llama"), folder / tag.name)
+    monkeypatch.chdir(folder)
+    assert reply(str(tag)) == reply(tiny("gpt2"))
