@@ -40,18 +40,18 @@ class Settings:
     threads: int | None = field(None, "CPU threads; by default, the physical performance cores.", 1, 1024)
     context_length: int | None = field(None, "The most tokens in a prompt and its reply, if below the model's.", 1)
     cache_mb: float | None = field(
-        None, "Memory for keys and values; by default up to 2048 on a CPU, and 70% of what a GPU has free.", 0
+        None, "Memory for the KV cache; by default up to 2048 on a CPU, and 70% of what a GPU has free.", 0
     )
     editor_context: int | None = field(None, "The most tokens in an editor's prompt; 1536 on a CPU, 8192 on a GPU.", 32)
     repository: str | None = field(None, "A folder of code. Every editor's request gets passages of it.")
-    speculation: bool = field(True, "Guess tokens from the prompt and check them together. It changes no reply.")
+    speculation: bool = field(True, "Speculative decoding, with drafts from the prompt. It changes no reply.")
     idle_prefill: bool = field(
         True, "Between keystrokes, prefill what the next will need. Turn it off to save a battery."
     )
     packed_cache_gb: float = field(
         32.0, "Disk for packed weights, with which a later start is quick; 0 keeps none.", 0, 2**20
     )
-    cuda_graphs: bool = field(True, "On an NVIDIA GPU, record small steps and replay them.")
+    cuda_graphs: bool = field(True, "On an NVIDIA GPU, replay small steps as CUDA graphs.")
     tensor_parallel: int = field(1, "The number of processes that share the model, each with its own device.", 1, 64)
     offload: str | None = field(None, "A folder for the weights that do not fit in memory.", path=True)
     max_time: float | None = field(None, "Seconds after which any reply ends.", 0)

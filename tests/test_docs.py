@@ -77,3 +77,6 @@ def test_links_and_named_source_files_exist():
         targets = [path.parent / link for link in re.findall(r"\]\((?!https?:|#)([^)#]+)", text)]
         targets += [PROJECT / name for name in re.findall(r"`((?:llms|configs|tests|deploy|examples)/[\w./-]*)`", text)]
         assert not [target for target in targets if not target.exists()], path
+        for link, anchor in re.findall(r"\]\(([\w/.]*)#([^)]+)\)", text):
+            headings = re.findall(r"(?m)^#+ (.*)", (path.parent / link if link else path).read_text())
+            assert anchor in [re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings], path

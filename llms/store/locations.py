@@ -26,7 +26,7 @@ def is_local_model(name: str) -> bool:
     place, quantisation = _split(name)
     path = Path(place)
     if quantisation:  # otherwise it is a store tag, such as that of this very folder's model
-        return any(quantisation.lower() in file.name.lower() for file in path.rglob("*.gguf"))
+        return any(quantisation.lower() in file.name.lower() for file in path.glob("*.gguf"))
     has_config = any((path / file).exists() for file in ("config.json", "adapter_config.json"))
     return is_gguf(path) or has_config or any(path.glob("*.gguf"))
 
