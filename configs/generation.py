@@ -108,10 +108,16 @@ class GenerationOptions:
     prime_decoder: bool | None = field(None, "Large CodeT5+: the decoder gets the prompt too, and continues it.")
 
     @classmethod
-    def resolve(cls, defaults: Mapping[str, Any], given: Mapping[str, Any], ignore_unknown: bool = False) -> Self:
-        """`given` comes first, then `TABSTOP_*` variables, then `defaults`."""
+    def resolve(
+        cls,
+        defaults: Mapping[str, Any],
+        given: Mapping[str, Any],
+        ignore_unknown: bool = False,
+        of_model: Mapping[str, Any] | None = None,
+    ) -> Self:
+        """`given` comes first, then those of one served model, then `TABSTOP_*` variables, then `defaults`."""
         asked = read_fields(cls, given, ignore_unknown)
-        fallback = read_fields(cls, defaults) | read_environment(cls)
+        fallback = read_fields(cls, defaults) | read_environment(cls) | read_fields(cls, of_model or {})
         if asked.get("num_beams", 1) > 1 or asked.get("penalty_alpha") or asked.get("mirostat_mode"):
             # These replace ordinary sampling, so only sampling options in the same request conflict with them.
             fallback = {name: value for name, value in fallback.items() if name not in SAMPLING}

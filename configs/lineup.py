@@ -28,21 +28,26 @@ class Entry:
     aliases: tuple[str, ...] = field((), "More names by which a request can ask for it.")
     chat: bool = field(False, "The chat routes use it when a request names no model that is served.")
     settings: Table = field({}, "Its own, which come before flags and variables.")
+    options: Table = field({}, "Its defaults for generation, which come before variables.")
 
     @classmethod
     def read(cls, table: Table) -> Self:
         own = {name: table[name] for name in _ENTRY_KEYS if name in table}
-        settings = {name: value for name, value in table.items() if name not in own}
+        options = {name: table[name] for name in _OPTIONS if name in table}
+        settings = {name: value for name, value in table.items() if name not in own and name not in options}
         allowed = [name for name in attrs.fields_dict(Settings) if name not in OF_THE_SERVER]
-        _require_known(settings, [*allowed, *_ENTRY_KEYS], "a model's table")
+        _require_known(settings, [*allowed, *_OPTIONS, *_ENTRY_KEYS], "a model's table")
         strict.structure(Settings, settings)
-        return strict.structure(cls, own | {"settings": settings})
+        strict.structure(GenerationOptions, options)
+        return strict.structure(cls, own | {"settings": settings, "options": options})
 
     def as_table(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in _ENTRY_KEYS} | dict(self.settings)
+        return {name: getattr(self, name) for name in _ENTRY_KEYS} | {**self.settings, **self.options}
 
 
 _ENTRY_KEYS = ("model", "name", "aliases", "chat")
+# `max_time` is a setting too, and counts as that.
+_OPTIONS = [name for each in attrs.fields(GenerationOptions) for name in strict.names_of(each) if name != "max_time"]
 
 
 @attrs.frozen
@@ -68,11 +73,16 @@ class Lineup:
         entries = tuple(_entry_for(each, listed) for each in named) or listed or (Entry(),)
         if sum(each.chat for each in entries) > 1:
             raise InvalidValueError("Only one model may be marked for chat.", "chat")
-        for name in OF_ONE_MODEL[1:] if len(entries) > 1 else ():
-            if flags.get(name):
+        for name in OF_ONE_MODEL if len(entries) > 1 else ():
+            if flags.get(name) and name != "model":  # the list replaces that one
                 message = f"{name} is about one model; with several, put it in that model's table in a --config file."
                 raise InvalidValueError(message, name)
         return cls(entries, shared)
+
+
+def plain_name(name: str) -> str:
+    """Names are compared in this form. Ollama's clients add `:latest`."""
+    return name.lower().removesuffix(":latest")
 
 
 def as_json(entries: Sequence[Entry]) -> str:
@@ -93,7 +103,7 @@ def _read_file(path: Path) -> tuple[tuple[Entry, ...], Table]:
         if not (isinstance(tables, list) and all(isinstance(each, dict) and each.get("model") for each in tables)):
             raise InvalidValueError('Each model needs a table [[models]], with a line model = "...".')
         settings = [name for name in attrs.fields_dict(Settings) if name not in OF_ONE_MODEL]
-        _require_known(shared, [*settings, *attrs.fields_dict(GenerationOptions), "models"], "the top of the file")
+        _require_known(shared, [*settings, *_OPTIONS, "models"], "the top of the file")
         for kind in (Settings, GenerationOptions):
             strict.structure(kind, shared, ignore_unknown=True)
         folder = path.absolute().parent
@@ -108,7 +118,9 @@ def _read_file(path: Path) -> tuple[tuple[Entry, ...], Table]:
 
 def _require_known(table: Table, known: Sequence[str], place: str) -> None:
     for name in (name for name in table if name not in known):
-        if name in attrs.fields_dict(Settings) or name in (*attrs.fields_dict(GenerationOptions), *_ENTRY_KEYS):
+        if name in ("host", "port"):
+            raise InvalidValueError(f"Give the {name} as --{name} or {strict.variable_name(name)}.", name)
+        if name in (*attrs.fields_dict(Settings), *_ENTRY_KEYS):
             raise InvalidValueError(f"{name} does not belong in {place}.", name)
         hint = "".join(f"; did you mean {each}?" for each in difflib.get_close_matches(name, known, n=1))
         raise InvalidValueError(f"{name!r} is not a setting of {place}{hint or '.'}", name)

@@ -29,12 +29,17 @@ class HTTPCall(Call, Generic[Body]):
 
     def options(self, defaults: Mapping[str, Any], **replaced: Any) -> GenerationOptions:
         """They can be many, so call it off the event loop."""
-        given = translated({**self.fields, **replaced}, self.llm.tokenizer)
-        return GenerationOptions.resolve(defaults, given, ignore_unknown=True)
+        return self.resolve(defaults, translated({**self.fields, **replaced}, self.llm.tokenizer))
+
+    def resolve(self, defaults: Mapping[str, Any], given: Mapping[str, Any]) -> GenerationOptions:
+        return GenerationOptions.resolve(defaults, given, ignore_unknown=True, of_model=self.offer.entry.options)
 
     @property
     def chosen_options(self) -> frozenset[str]:
-        return GenerationOptions.chosen_in(self.fields)
+        return self.chosen_in(self.fields)
+
+    def chosen_in(self, given: Mapping[str, Any]) -> frozenset[str]:
+        return GenerationOptions.chosen_in(given).union(self.offer.entry.options)
 
 
 @attrs.frozen(eq=False)

@@ -9,6 +9,7 @@ from typing import Any
 import attrs
 
 from configs.chat import Function
+from configs.errors import InvalidValueError
 from configs.grammars import ANY_OBJECT, Schema
 from llms.chat import tagged_arguments
 from llms.chat.rules import Rules
@@ -49,7 +50,7 @@ class CallFormat(abc.ABC):
     def grammar(self, rules: Rules, schemas: Mapping[str, Schema], several: bool) -> str:
         """Of all that follows the first opening."""
         call = rules.one_of(self._after_opening(rules, name, schema) for name, schema in schemas.items())
-        if not several or self.starts_reply:
+        if not several:
             return call
         return f"{call} ({rules.text(self.separator)} {self.opening_rule(rules)} {call})*"
 
@@ -74,8 +75,8 @@ class _TaggedParameters(CallFormat):
     def read(self, text: str, start: int, tools: Tools) -> tuple[list[Call], int]:
         if not (found := self._FUNCTION.match(text, start + len(self.opening))):
             raise ValueError("no function")
-        schema = tools[found[1]].parameters if found[1] in tools else None
-        arguments, end = tagged_arguments.read(text, found.end(), schema or {})
+        tool = tools.get(found[1]) or Function(name="unknown")
+        arguments, end = tagged_arguments.read(text, found.end(), tool.parameters or {}, tool.strict)
         return [_named({"name": found[1], "arguments": arguments})], _skip(text, end, "</tool_call>")
 
     def _after_opening(self, rules: Rules, name: str, schema: Schema) -> str:
@@ -161,13 +162,19 @@ FORMATS: Sequence[CallFormat] = (
 )
 
 
-def schema_of_arguments(function: Function, is_enforced: bool) -> Schema:
+def schema_of_arguments(function: Function) -> Schema:
     """Arguments that a schema does not name are left out, where that cannot make it unsatisfiable."""
     schema = function.parameters
-    if not is_enforced:
+    if not function.strict:
         return ANY_OBJECT
     if not schema:
         return _NO_ARGUMENTS
+    if schema.get("type", "object") != "object":
+        raise InvalidValueError(
+            f"The parameters of the tool {function.name} must be of the type object.",
+            "tools",
+            without_input="A tool's parameters must be of the type object.",
+        )
     return {**(_NO_ARGUMENTS if tagged_arguments.is_flat(schema) and "properties" in schema else ANY_OBJECT), **schema}
 
 

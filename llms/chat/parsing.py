@@ -21,13 +21,19 @@ class EventParser:
 
     def __call__(self, event: Event) -> Event:
         options, is_last = self._turn.options, event.finish_reason is not None
-        thought, rest = self._thoughts[event.index].feed(event.text, is_last)
+        thoughts, unparsed, thought = self._thoughts[event.index], "", ""
+        if options.reasoning_format == "none":
+            unparsed, rest = thoughts.feed_unparsed(event.text, is_last)
+        else:
+            thought, rest = thoughts.feed(event.text, is_last)
         text, calls = self._calls[event.index].feed(rest, is_last)
         return attrs.evolve(
             event,
-            text=text,
+            text=unparsed + text,
             reasoning=thought if options.include_reasoning else "",
-            tool_calls=tuple(ToolCall(_new_id(), *call) for call in calls[: None if options.may_call_several else 1]),
+            tool_calls=tuple(
+                ToolCall(_new_id(), *call) for call in calls[: None if self._turn.may_call_several else 1]
+            ),
             finish_reason="tool_calls" if calls and event.finish_reason == "stop" else event.finish_reason,
         )
 
@@ -36,7 +42,7 @@ class _Thoughts:
     """The line breaks around the thinking belong to neither part."""
 
     def __init__(self, turn: Turn) -> None:
-        self._markers = turn.thinking if turn.options.reasoning_format != "none" else None
+        self._markers = turn.thinking
         self._is_inside = self._drops_line_breaks = bool(self._markers) and turn.is_thinking
         self._held = ""
 
@@ -63,6 +69,12 @@ class _Thoughts:
             self._drop_line_breaks()
         rest, self._held = self._held, ""
         return thought.rstrip("\n"), rest
+
+    def feed_unparsed(self, text: str, is_last: bool) -> tuple[str, str]:
+        """The same, but the thinking keeps its markers and line breaks."""
+        pending = self._held + text
+        _, rest = self.feed(text, is_last)
+        return pending[: len(pending) - len(rest) - len(self._held)], rest
 
     def _drop_line_breaks(self) -> None:
         if self._drops_line_breaks:

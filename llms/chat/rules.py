@@ -24,18 +24,20 @@ class Rules:
     def text(self, text: str) -> str:
         return json.dumps(text) if text else ""
 
-    def marker(self, spelling: str) -> str:
+    def is_special(self, spelling: str) -> bool:
         """To a grammar, a special token is not its spelling."""
-        token = self._tokenizer.added_id(spelling)
-        return f"<[{token}]>" if token in self._tokenizer.special_ids else self.text(spelling)
+        return self._tokenizer.added_id(spelling) in self._tokenizer.special_ids
+
+    def marker(self, spelling: str) -> str:
+        return f"<[{self._tokenizer.added_id(spelling)}]>" if self.is_special(spelling) else self.text(spelling)
 
     def any_text(self) -> str:
         return _ANY_TEXT
 
     def text_up_to(self, spelling: str) -> str:
         """Anything, up to and including the marker's first occurrence."""
-        marker = self.marker(spelling)
-        return f"{_ANY_TEXT} {marker}" if marker.startswith("<") else self._rule(f"{_ANY_TEXT} {marker}", "[lazy]")
+        expression = f"{_ANY_TEXT} {self.marker(spelling)}"
+        return expression if self.is_special(spelling) else self._rule(expression, "[lazy]")
 
     def one_of(self, choices: Iterable[str]) -> str:
         return self._rule(" | ".join(choices))

@@ -15,8 +15,10 @@ def without_unlisted_properties(schema: Schema) -> Schema:
     if any(map(_combines, parts)):
         return schema
     for part in parts:
-        listed = part.get("properties")
-        if listed and set(part.get("required", ())) <= set(listed) and _ADMIT_OTHERS.isdisjoint(part):
+        listed, required = part.get("properties"), part.get("required", [])
+        if not (listed and isinstance(listed, dict) and isinstance(required, list)):
+            continue  # llguidance names what is wrong
+        if all(str(name) in listed for name in required) and _ADMIT_OTHERS.isdisjoint(part):
             part["additionalProperties"] = False
     return narrowed
 

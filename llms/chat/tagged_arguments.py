@@ -7,12 +7,16 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+import attrs
+
 from configs.errors import InvalidValueError
 from configs.grammars import ANY_OBJECT, Schema
 from llms.chat.rules import Rules
 
 _PARAMETER = re.compile(r"\s*<parameter=([^>\n]*)>\n?(.*?)\n?</parameter>(?=\s*(?:<parameter=|</function>))", re.DOTALL)
 _END = re.compile(r"\s*</function>")
+# llguidance gives up on a bare string with much larger bounds.
+_LONGEST_BOUND = 1000
 _DEFINITIONS = ("$defs", "definitions")
 _ANNOTATIONS = {"title", "description", "default", "examples", "deprecated", "$schema", "$comment"}
 _JSON_TYPES = {
@@ -26,10 +30,19 @@ _JSON_TYPES = {
 }
 
 
-def read(text: str, start: int, schema: Schema) -> tuple[dict[str, Any], int]:
+@attrs.frozen
+class _BareString:
+    shortest: int
+    longest: int | None
+    may_be_null: bool
+
+
+def read(text: str, start: int, schema: Schema, is_enforced: bool) -> tuple[dict[str, Any], int]:
     arguments = {}
     while found := _PARAMETER.match(text, start):
-        arguments[found[1]], start = _typed(found[2], _property(schema, found[1]), schema), found.end()
+        own = _property(schema, found[1])
+        is_quoted = is_enforced and not (_bare_string(own) or _words(own))
+        arguments[found[1]], start = _typed(found[2], own, schema, is_quoted), found.end()
     if not (end := _END.match(text, start)):
         raise ValueError("the function does not end")
     return arguments, end.end()
@@ -66,25 +79,35 @@ def grammar(rules: Rules, schema: Schema) -> str:
 
 def _value_rule(rules: Rules, own: Schema, root: Schema) -> str:
     closing = "\n</parameter>"
-    if _is_any_string(own):
-        return rules.text_up_to("</parameter>")
+    if bare := _bare_string(own):
+        return _bare_string_rule(rules, bare, closing)
     if words := _words(own):
         return rules.one_of(rules.text(word + closing) for word in words)
-    # A string with a pattern or a length is written in quotes, as JSON, so that the same rules can check it.
+    # A string with a pattern or a format is written in quotes, as JSON, so that the same rules check it.
     as_json = rules.json({**own, **{name: root[name] for name in _DEFINITIONS if name in root}})
     in_python = "| /True|False/" if _keywords(own) == {"type": "boolean"} else ""
     return f"({as_json} {in_python}) {rules.text(closing)}"
 
 
-def _typed(text: str, own: Schema, root: Schema) -> Any:
-    if _is_any_string(own) or text in _words(own):
+def _bare_string_rule(rules: Rules, string: _BareString, closing: str) -> str:
+    if not string.shortest and string.longest is None:
+        return rules.text_up_to("</parameter>")
+    lengths = f"{string.shortest},{'' if string.longest is None else string.longest}"
+    value = rf"/(?s:.{{{lengths}}})/ & ~/(?s:.*)<\/parameter>(?s:.*)/" + (' | "null"' if string.may_be_null else "")
+    return rules.lark(f"start: VALUE\nVALUE: ({value}) {rules.text(closing)}")
+
+
+def _typed(text: str, own: Schema, root: Schema, is_quoted: bool) -> Any:
+    """Unless a grammar asked for quotes, those around a string are part of it."""
+    if not is_quoted and text in _words(own):
         return text
     allowed = _types(own, root)
     # Some of Qwen's templates write values as Python does, so its models may.
     for parse in (json.loads, ast.literal_eval):
         with contextlib.suppress(ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
             value = json.loads(json.dumps(parse(text), allow_nan=False))
-            return value if not allowed or allowed & _JSON_TYPES[type(value)] else text
+            fits = not allowed or allowed & _JSON_TYPES[type(value)]
+            return value if fits and (is_quoted or not isinstance(value, str)) else text
     return text
 
 
@@ -98,8 +121,17 @@ def _keywords(schema: Schema) -> dict[str, Any]:
     return {name: value for name, value in schema.items() if name not in _ANNOTATIONS}
 
 
-def _is_any_string(schema: Schema) -> bool:
-    return _keywords(schema) == {"type": "string"}
+def _bare_string(schema: Schema) -> _BareString | None:
+    """None if the schema asks more of a string than a length, or allows anything else but null."""
+    keywords, may_be_null = _keywords(schema), False
+    match keywords:
+        case {"anyOf": [dict(string), {"type": "null"}] | [{"type": "null"}, dict(string)], **others} if not others:
+            keywords, may_be_null = _keywords(string), True
+        case {"type": ["string", "null"] | ["null", "string"]}:
+            keywords, may_be_null = keywords | {"type": "string"}, True
+    shortest, longest = keywords.pop("minLength", 0), keywords.pop("maxLength", None)
+    has_lengths = all(type(each) is int and each <= _LONGEST_BOUND for each in (shortest, longest or 0))
+    return _BareString(shortest, longest, may_be_null) if has_lengths and keywords == {"type": "string"} else None
 
 
 def _words(schema: Schema) -> list[str]:

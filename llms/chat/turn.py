@@ -19,7 +19,14 @@ class Turn:
 
     @property
     def tools(self) -> Tools:
-        return {each.function.name: each.function for each in self.options.callable_tools}
+        """Those whose arguments are enforced are `strict`."""
+        functions = (each.function for each in self.options.callable_tools)
+        return {each.name: attrs.evolve(each, strict=each.strict or self.options.must_call) for each in functions}
+
+    @property
+    def may_call_several(self) -> bool:
+        """Llama 3's template refuses a turn with several calls."""
+        return self.options.may_call_several and not self.call_format.starts_reply
 
     @property
     def markers(self) -> tuple[str, ...]:
@@ -30,9 +37,8 @@ class Turn:
     @property
     def constrains_calls(self) -> bool:
         """Otherwise the model calls as it likes, so that a schema which cannot be enforced is no reason to refuse."""
-        options = self.options
-        is_narrowed = 0 < len(self.tools) < len(options.tools)
-        return options.must_call or is_narrowed or any(each.strict for each in self.tools.values())
+        is_narrowed = 0 < len(self.tools) < len(self.options.tools)
+        return is_narrowed or any(each.strict for each in self.tools.values())
 
     def grammar(self, rules: Rules, content: str | None) -> str:
         """`content` is the grammar of a reply that calls nothing, or None for free text."""
@@ -43,15 +49,13 @@ class Turn:
         if self.is_thinking:
             return f"{thought} ({answer})"
         # Free text may hold the thinking anyway.
-        is_free = content is None and not self.options.must_call and rules.marker(self.thinking.opening)[0] != "<"
+        is_free = content is None and not self.options.must_call and not rules.is_special(self.thinking.opening)
         return str(answer) if is_free else f"({rules.marker(self.thinking.opening)} {thought})? ({answer})"
 
     def _with_calls(self, rules: Rules, content: str | None) -> str:
         form, options = self.call_format, self.options
-        schemas = {
-            name: schema_of_arguments(tool, options.must_call or tool.strict) for name, tool in self.tools.items()
-        }
-        rest = form.grammar(rules, schemas, options.may_call_several)
+        schemas = {name: schema_of_arguments(tool) for name, tool in self.tools.items()}
+        rest = form.grammar(rules, schemas, self.may_call_several)
         calls = f"{form.opening_rule(rules)} {rest}"
         if options.must_call:
             return calls

@@ -25,6 +25,8 @@ def print_models() -> None:
         labels = model.info.labels
         size = "damaged" if bento.damage(model) else rich.filesize.decimal(bento.size_on_disk(model))
         facts, source = f"    {size}, {labels['family']}, from", labels["source"]
-        click.echo(f"  {model.tag}\n{facts}" + (" " if len(facts + source) < _WIDTH else "\n    ") + source)
+        click.echo(
+            f"  {labels.get('name', model.tag)}\n{facts}" + (" " if len(facts + source) < _WIDTH else "\n    ") + source
+        )
     if not stored:
         click.echo("  No model is stored yet; `tabstop import MODEL` stores one.")

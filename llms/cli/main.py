@@ -120,18 +120,18 @@ def _not_blank(_: click.Context, __: click.Parameter, given: str | tuple[str, ..
 @click.option("--name", help="A name of your own for it, which `serve` takes and clients see.")
 @flags_for(Settings, "revision", "tokenizer", "base_model", "family")
 def import_(model: str, name: str | None, **flags: Any) -> None:
-    """Save a model to the Bento store, and print its tag."""
+    """Save a model to the Bento store, and print its tag, or the name that it was given."""
     from llms.store import bento, names
 
     if name is not None:
-        names.named_tag(name)  # a mistake should show before the download
+        names.require_usable(name)  # a mistake should show before the download
     before = {each.tag for each in bento.stored_models()}
     stored = llms.LLM.for_model(model, **take(Settings, flags)).import_model(refresh=True)
     if name is not None:
         unnamed, stored = stored, names.give_name(stored, name)
         if unnamed.tag not in before:
             bento.delete(unnamed)
-    click.echo(stored.tag)
+    click.echo(name or stored.tag)
 
 
 @main.command()

@@ -8,6 +8,7 @@ from typing import Any
 import httpx
 
 from configs.errors import TabstopError, UnavailableError
+from configs.lineup import plain_name
 from llms.serving.keys import checked_key
 
 
@@ -29,7 +30,7 @@ class Remote:
     def model_called(self, name: str | None) -> str | None:
         """Its id, if the server has it. Without a name, the one for chat."""
         for model in self.get("/v1/models")["data"]:
-            if model.get("chat_default") if name is None else name.lower() in map(str.lower, model.get("names", ())):
+            if model.get("chat_default") if name is None else plain_name(name) in model.get("names", ()):
                 return str(model["id"])
         return None
 

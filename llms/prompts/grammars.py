@@ -95,7 +95,7 @@ def _reason(error: Exception) -> str:
     """llguidance goes on to quote the source. A regex's fault is named below that."""
     first, *others = str(error).strip().split("\n")
     reason = next((line.removeprefix("error: ") for line in others if line.startswith("error: ")), first)
-    return reason[:_LONGEST_REASON].rstrip(".")
+    return "it allows no text" if "NoExtension" in reason else reason[:_LONGEST_REASON].rstrip(".")
 
 
 def _require_short(source: object) -> None:

@@ -91,7 +91,7 @@ class Preparer:
         options, echo_from = request.options, _echo_from(request, prompt)
         room = limits.reply_room(prompt, options, self._context_length)
         turn = chat.expected_turn(request, self._tokenizer)
-        grammar = self._grammar(options, turn, prompt)
+        grammar = self._grammar(request, turn, prompt)
         text_starts_at = len(prompt.ids) if echo_from is None else echo_from
         return Task(
             prompt=prompt.ids,
@@ -144,13 +144,17 @@ class Preparer:
             passages = self._repository.passages(str(request.prompt), request.suffix or "", editor.path)
         return attrs.evolve(request, editor=attrs.evolve(editor, passages=passages))
 
-    def _grammar(self, options: GenerationOptions, turn: Turn | None, prompt: Prompt) -> CompiledGrammar | None:
+    def _grammar(self, request: Request, turn: Turn | None, prompt: Prompt) -> CompiledGrammar | None:
+        options = request.options
         if not ((asked := options.output_grammar) or (turn and turn.constrains_calls)):
             return None
         if options.searches:
             raise InvalidValueError(
                 "An enforced tool call cannot be combined with num_beams or penalty_alpha.", "tools"
             )
+        if asked and request.chat.continue_final_message and request.messages[-1]["content"]:
+            message = f"{asked.option} is for a whole message, so it cannot apply to one that is continued."
+            raise InvalidValueError(message, asked.option)
         from llms.prompts.grammars import GrammarCompiler
 
         with self._making_compiler:

@@ -58,24 +58,25 @@ class Card:
     weight_bytes: int
     """An estimate, for the loaded model."""
     chat_template: str | None
+    is_instruct: bool
 
     @classmethod
     def read(cls, llm: LLM, stored: bentoml.Model) -> Self:
-        checkpoint, size, own_file = (
-            Checkpoint(Path(stored.path)),
-            bento.size_on_disk(stored),
-            llm.settings.chat_template,
-        )
+        checkpoint, own_file = Checkpoint(Path(stored.path)), llm.settings.chat_template
         weights = sum(path.stat().st_size for path in checkpoint.path.glob("*.safetensors"))
         weight_bytes, precision = room.loaded_size(weights, checkpoint, llm.settings)
+        source = template.read_template(own_file) if own_file else template.own_source(checkpoint.tokenizer_config)
+        # Qwen's base models come with the template of its instruct models, but not with the EOS token that it uses.
+        is_base = "<|im_end|>" in (source or "") and "<|endoftext|>" in str(
+            checkpoint.tokenizer_config.get("eos_token")
+        )
         return cls(
             architecture=checkpoint.config["model_type"],
             precision=precision,
-            stored_bytes=size,
+            stored_bytes=bento.size_on_disk(stored),
             weight_bytes=weight_bytes,
-            chat_template=template.read_template(own_file)
-            if own_file
-            else template.own_source(checkpoint.tokenizer_config),
+            chat_template=source,
+            is_instruct=bool(own_file or (source and not is_base)),
         )
 
 

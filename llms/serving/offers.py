@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 import attrs
 
-from configs.errors import InvalidValueError
-from configs.lineup import Entry
+from configs.errors import InvalidValueError, TabstopError
+from configs.lineup import Entry, plain_name
 from llms.base import LLM
 from llms.serving.cards import Abilities, Card, count_parameters
 from llms.store import bento, families
@@ -30,11 +30,17 @@ class Offer:
     @functools.cached_property
     def abilities(self) -> Abilities:
         """Until the model has been loaded, this reads its tokenizer, so keep it off the event loop."""
-        return Abilities.expected(self.llm, self.stored)
+        try:
+            return Abilities.expected(self.llm, self.stored)
+        except (TabstopError, OSError):  # it was removed or damaged, which its own requests will say
+            return Abilities(context_length=None, fills_in_the_middle=False, fim_format=None)
 
     @functools.cached_property
     def parameter_count(self) -> int:
-        return count_parameters(self.stored)
+        try:
+            return count_parameters(self.stored)
+        except (TabstopError, OSError):
+            return 0
 
     @property
     def other_names(self) -> list[str]:
@@ -70,19 +76,19 @@ class Catalogue:
         chosen: dict[str, Offer] = {}
         for offer in offers:
             for name in (offer.name, *offer.entry.aliases):
-                if chosen.setdefault(_plain(name), offer) is not offer:
+                if chosen.setdefault(plain_name(name), offer) is not offer:
                     message = f"Two models are called {name}; give each its own `name` in a --config file."
                     raise InvalidValueError(message, "model")
-        self._by_name = {_plain(name): offer for offer in reversed(offers) for name in offer.other_names} | chosen
+        self._by_name = {plain_name(name): offer for offer in reversed(offers) for name in offer.other_names} | chosen
 
     def names_of(self, offer: Offer) -> list[str]:
         return [name for name, named in self._by_name.items() if named is offer]
 
+    def knows(self, name: object) -> bool:
+        return isinstance(name, str) and plain_name(name) in self._by_name
+
     def find(self, name: object, for_chat: bool = False) -> Offer:
         """Editors send names that mean nothing here, so an unknown one gets the default."""
-        found = self._by_name.get(_plain(name)) if isinstance(name, str) else None
-        return found or (self.for_chat if for_chat else self.default)
-
-
-def _plain(name: str) -> str:
-    return name.lower().removesuffix(":latest")  # Ollama's clients add it
+        if self.knows(name):
+            return self._by_name[plain_name(str(name))]
+        return self.for_chat if for_chat else self.default

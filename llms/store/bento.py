@@ -16,6 +16,7 @@ from bentoml._internal.configuration.containers import BentoMLContainer
 from bentoml.exceptions import BentoMLException
 
 from configs.errors import ModelError
+from configs.lineup import plain_name
 from llms.store.checkpoint import Checkpoint
 from llms.store.home import require_home
 
@@ -40,6 +41,17 @@ def get(tag: str | bentoml.Tag) -> bentoml.Model | None:
         return bentoml.models.get(str(tag))
     except (BentoMLException, ValueError):
         return None
+
+
+def title_for(name: str) -> str:
+    """The first part of the tag of a model that its user has named. Its hash keeps such names apart from all others."""
+    plain = plain_name(name)
+    return make_tag(f"{plain}-{hashlib.sha256(plain.encode(errors='replace')).hexdigest()[:6]}", "any").name
+
+
+def find(name: str) -> bentoml.Model | None:
+    """By a name that its user gave it, or else by its tag."""
+    return get(title_for(name)) or get(name)
 
 
 def stored_models() -> list[bentoml.Model]:

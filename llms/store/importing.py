@@ -69,7 +69,7 @@ class Origin:
     def store(self, family: str, check: Check = lambda *_: None) -> bentoml.Model:
         """`check` may refuse the model before its weights are fetched."""
         if self._stored:
-            is_tag = self._refresh and not is_local_model(self._name) and bento.get(self._name)
+            is_tag = self._refresh and not is_local_model(self._name) and bento.find(self._name)
             return self._upgraded(self._stored, family, check) if is_tag else self._stored
         source = self._source
         if not bento.whole(self._tag):
@@ -100,7 +100,7 @@ class Origin:
         except ModelError as error:
             logger.warning("%s stays as it is. %s", stored.tag, error)
             return stored
-        logger.warning("%s is now %s; `bentoml models delete %s` frees its space.", stored.tag, newer.tag, stored.tag)
+        logger.warning("%s is now %s; `tabstop remove %s` frees its space.", stored.tag, newer.tag, stored.tag)
         return newer
 
     @property
@@ -158,7 +158,7 @@ class Origin:
 
     @functools.cached_property
     def _stored(self) -> bentoml.Model | None:
-        if not is_local_model(self._name) and (tagged := bento.get(self._name)):
+        if not is_local_model(self._name) and (tagged := bento.find(self._name)):
             return bento.check(tagged)
         if self._is_on_hub and not self._refresh:
             found = next((model for model in bento.stored_models() if self._is_import(model)), None)

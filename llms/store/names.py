@@ -7,13 +7,13 @@ from pathlib import Path
 import bentoml
 
 from configs.errors import InvalidValueError, ModelError
+from configs.lineup import plain_name
 from llms.store import bento, families
 from llms.store.importing import Origin
 from llms.store.locations import is_local_model
 from llms.store.sources import short_name
 
-_PART = r"[a-z0-9](?:[a-z0-9_.-]{0,61}[a-z0-9])?"
-_NAME = re.compile(rf"({_PART})(?::({_PART}))?")
+_NAME = re.compile(r"[a-zA-Z0-9][a-zA-Z0-9_.-]{0,63}(:[a-zA-Z0-9_.-]{1,64})?")
 
 
 def public_name(stored: bentoml.Model) -> str:
@@ -22,22 +22,20 @@ def public_name(stored: bentoml.Model) -> str:
     return str(labels.get("name") or short_name(labels.get("source", stored.tag.name)))
 
 
-def named_tag(name: str) -> tuple[str, str]:
-    """The two parts of a tag. The second is empty unless the name has one, as Ollama's do."""
-    if not (parts := _NAME.fullmatch(name)):
-        message = "A name has lower-case letters, digits and _.- inside, and perhaps one colon, as in coder:1.5b."
+def require_usable(name: str) -> None:
+    if not _NAME.fullmatch(name):
+        message = "A name has letters, digits and _.- marks, and perhaps one colon, as in coder:1.5b."
         raise InvalidValueError(message, "name")
-    if hub_id := families.hub_id(name):
+    if hub_id := families.hub_id(plain_name(name)):
         raise InvalidValueError(f"{name} is already an alias, of {hub_id}.", "name")
-    if (taken := bento.get(parts[1])) and "name" not in taken.info.labels:
-        raise InvalidValueError(f"The store has another model called {parts[1]}.", "name")
-    return parts[1], "" if parts[2] in (None, "latest") else parts[2]
 
 
 def give_name(stored: bentoml.Model, name: str) -> bentoml.Model:
-    """Stores the same files under that name, as hard links. A model that had the name loses it."""
-    title, version = named_tag(name)
-    tag = bentoml.Tag(title, version or stored.tag.version)
+    """Stores the same files under that name, as hard links. Only a new version of its source can take the name over."""
+    require_usable(name)
+    tag, labels = bentoml.Tag(bento.title_for(name), stored.tag.version), stored.info.labels
+    if (taken := bento.get(tag.name)) and (source := taken.info.labels["source"]) != labels["source"]:
+        raise InvalidValueError(f"{name} is the name of {source}; `tabstop remove {name}` frees it.", "name")
     if tag == stored.tag:
         return stored
 
@@ -46,8 +44,7 @@ def give_name(stored: bentoml.Model, name: str) -> bentoml.Model:
             if path.name != "model.yaml":
                 (folder / path.name).hardlink_to(path)
 
-    labels = {**stored.info.labels, "name": f"{title}:{version}" if version else title}
-    return bento.save(tag, labels, link, replace=True)
+    return bento.save(tag, {**labels, "name": name.removesuffix(":latest")}, link, replace=True)
 
 
 def stored_as(name: str) -> list[bentoml.Model]:
@@ -55,8 +52,9 @@ def stored_as(name: str) -> list[bentoml.Model]:
     ours = bento.stored_models()
     if not is_local_model(name) and not families.hub_id(name):
         title, _, version = name.removesuffix(":latest").partition(":")
-        if tagged := [each for each in ours if each.tag.name == title and version in ("", each.tag.version)]:
-            return tagged
+        named = [each for each in ours if each.tag.name == bento.title_for(name)]
+        if found := named or [each for each in ours if each.tag.name == title and version in ("", each.tag.version)]:
+            return found
     sources = {(families.hub_id(name) or name).lower(), str(Path(name).expanduser().resolve()).lower()}
     with contextlib.suppress(ModelError):
         sources |= {Origin(name).source_name.lower()} if is_local_model(name) else set()

@@ -76,7 +76,7 @@ def test_thinking_is_set_apart_and_hides_the_calls_in_it():
     thought = f"Perhaps {QWEN_CALL}\n\nNo."
     assert parse(reply) == parse(reply.removeprefix("<think>"), is_thinking=True) == (thought, "  Yes.", [], "stop")
     assert parse(reply, include_reasoning=False)[:2] == ("", "  Yes.")
-    assert parse("<think>a</think>b", reasoning_format="none")[:2] == ("", "<think>a</think>b")
+    assert parse(reply, reasoning_format="none") == parse([reply], reasoning_format="none") == ("", reply, [], "stop")
     assert parse("<think>cut </thi", finish="length") == ("cut </thi", "", [], "length")
 
 
@@ -86,6 +86,7 @@ def test_a_reply_that_is_cut_off_says_so_and_keeps_its_whole_calls():
 
 def test_only_the_first_call_counts_where_one_is_allowed():
     assert parse([QWEN_CALL * 2], parallel_tool_calls=False)[2] == PARIS
+    assert parse(['{"name": "clock", "parameters": {}}; ' * 2], "llama3")[2] == [("clock", {})]
 
 
 _PIECES = ["<think>", "</think>", "<tool_call>", "</tool_call>", "\n", " ", "a", "<", "{", QWEN_CALL, tagged(days=1)]

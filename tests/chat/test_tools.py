@@ -67,6 +67,23 @@ def test_a_strict_tool_is_held_to_its_schema_where_the_model_chooses_to_call(spe
         assert speaking(template, "No need.").chat(HELLO, tools=[strict])["content"] == "No need."
 
 
+@pytest.mark.parametrize("choice", ["auto", "required"])
+@pytest.mark.parametrize(
+    "string",
+    [
+        {"type": "string", "minLength": 1, "maxLength": 1000},
+        {"type": ["string", "null"]},
+        {"anyOf": [{"type": "string", "maxLength": 20}, {"type": "null"}], "default": None},
+    ],
+)
+def test_qwen_coders_bare_strings_reach_the_tool_as_they_were_written(speaking, string, choice):
+    tools, may_be_null = [tool({"properties": {"code": string}})], "null" in str(string)
+    for text in ('"use strict"', "'a' 'b'  # c", "'C:\\new'", "12", "é\n<a>\n", "null"):
+        script = f"<tool_call>\n<function=it>\n<parameter=code>\n{text}\n</parameter>\n</function>\n</tool_call>"
+        message = speaking(TEMPLATES["qwen-coder"], script).chat(HELLO, tools=tools, tool_choice=choice)
+        assert calls_in(message) == [("it", {"code": None if text == "null" and may_be_null else text})]
+
+
 def test_a_schema_that_cannot_be_enforced_is_refused_only_where_it_would_have_to_be(speaking):
     llm, tools = speaking(TEMPLATES["qwen"], "Hi"), [tool({"properties": {"a": {"not": {"type": "string"}}}})]
     assert llm.chat(HELLO, tools=tools)["content"] == "Hi"
@@ -152,6 +169,8 @@ def test_the_last_message_can_be_continued(speaking):
         ({"tools": [CLOCK], "tool_choice": "required", "num_beams": 2}, "num_beams"),
         ({"chat_template_kwargs": {"messages": []}}, "may not hold messages"),
         ({"continue_final_message": True, "add_generation_prompt": True}, "cannot be combined"),
+        ({"tools": [tool({"type": "string"})], "tool_choice": "required"}, "tool it must be of the type object"),
+        ({"continue_final_message": True, "json_schema": {}}, "json_schema is for a whole message"),
         ({"n": 2}, "stream_chat"),
         ({"temprature": 1}, "temprature"),
     ],

@@ -12,7 +12,7 @@ from click.testing import CliRunner
 from llms import LLM
 from llms.cli.main import main
 from llms.store import bento
-from tests.support import PROJECT, chats, servers
+from tests.support import PROJECT, chats, extras, servers
 from tests.support.checkpoints import reply
 from tests.support.hub import fake_hub
 
@@ -38,11 +38,26 @@ def test_a_model_is_served_by_its_given_name_and_removed_with_its_packed_weights
     shutil.rmtree(folder)
     before = set((tmp_path / "cache").rglob("*"))
     answer = reply("mine:1b")
-    packed = [each for each in set((tmp_path / "cache").rglob("packed/**/*")) - before if each.is_file()]
+    packed = [each for each in set((tmp_path / "cache").rglob("packed/*/weights")) - before if each.is_file()]
     assert (answer, bool(packed)) == (reply(tiny("qwen2")), True)
     assert "  mine:1b\n" in tabstop("models")
     assert tabstop("remove", "mine:1b") == "Removed mine:1b.\n"
-    assert ({"mine", "to-remove"} & stored_names(), [each for each in packed if each.exists()]) == (set(), [])
+    assert ({bento.title_for("mine:1b"), "to-remove"} & stored_names(), [each for each in packed if each.exists()]) == (
+        set(),
+        [],
+    )
+
+
+def test_names_that_start_alike_mean_different_models_and_are_removed_apart(tiny, tmp_path):
+    kinds = {"alike": "qwen2", "alike:7b": "llama", "alike:1.5b-q4_K_M": "gpt2"}
+    for name, kind in kinds.items():
+        tabstop("import", shutil.copytree(tiny(kind), tmp_path / kind / "alike"), "--name", name)
+    tabstop("import", tmp_path / "llama/alike")
+    assert "is the name of" in tabstop("import", tmp_path / "gpt2/alike", "--name", "Alike", status=1)
+    assert {name: LLM.for_model(name.upper()).config.name for name in kinds} == kinds
+    assert tabstop("remove", "alike:latest") == "Removed alike.\n"
+    assert [LLM.for_model(name).config.name for name in list(kinds)[1:]] == ["llama", "gpt2"]
+    assert "could mean several models" in tabstop("remove", "alike", status=1)
 
 
 def test_a_folders_model_is_removed_by_its_path_and_the_folder_stays(folder):
@@ -53,17 +68,24 @@ def test_a_folders_model_is_removed_by_its_path_and_the_folder_stays(folder):
     assert ("to-remove" in stored_names(), (folder / "model.safetensors").exists()) == (False, True)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("keeps", [False, True])
 def test_a_hub_models_download_goes_with_it(folder, tmp_path, monkeypatch, keeps):
     with fake_hub(monkeypatch, tmp_path / "hub") as hub:
         hub.models["acme/Removed"] = folder
         tabstop("import", "acme/Removed")
-        tabstop("remove", "acme/removed", *["--keep-download"] * keeps)
-        assert ("acme--removed" in stored_names(), any(hub.cache.rglob("model.safetensors"))) == (False, keeps)
+    copies = [
+        shutil.copytree(hub.cache / "models--acme--Removed", hub.cache / f"models--{each}", symlinks=True)
+        for each in "abc"
+    ]
+    command = (sys.executable, "-m", "llms.cli", "remove", "acme/removed", *["--keep-download"] * keeps)
+    extras.run(*command, env=os.environ | {"HF_HUB_CACHE": str(hub.cache)})
+    assert ("acme--removed" in stored_names(), (hub.cache / "models--acme--Removed").exists()) == (False, keeps)
+    assert all(any(each.rglob("model.safetensors")) for each in copies)
 
 
 @pytest.mark.parametrize(
-    ("name", "cause"), [("My Model", "lower-case"), ("gpt2", "already an alias"), ("", "lower-case")]
+    ("name", "cause"), [("My Model", "letters, digits"), ("GPT2:latest", "already an alias"), ("", "letters, digits")]
 )
 def test_a_name_that_cannot_be_used_is_refused_before_the_import(folder, name, cause):
     assert cause in tabstop("import", folder, "--name", name, status=1)

@@ -16,6 +16,7 @@ precision = "int8"
 model = "./größe"
 aliases = ["helper"]
 chat = true
+max_new_tokens = 9
 """
 
 
@@ -30,7 +31,7 @@ def test_the_file_is_read_however_it_was_saved_and_its_paths_start_beside_it(tmp
     assert lineup.shared == {"idle_unload": 60, "temperature": 0.5, "api_keys_file": str(tmp_path / "keys.txt")}
     assert lineup.entries == (
         Entry(model="acme/base", settings={"precision": "int8"}),
-        Entry(model=str(tmp_path / "größe"), aliases=("helper",), chat=True),
+        Entry(model=str(tmp_path / "größe"), aliases=("helper",), chat=True, options={"max_new_tokens": 9}),
     )
 
 
@@ -54,6 +55,8 @@ def test_named_models_replace_the_list_and_keep_their_settings(tmp_path, monkeyp
         ('[[models]]\nmodel = "a"\napi_key = "k"', "api_key does not belong in a model's table"),
         ('[[models]]\nmodel = "a"\nprecision = "int3"', "precision must be"),
         ('[[models]]\nmodel = "a"\nchat = true\n' * 2, "Only one model"),
+        ('[[models]]\nmodel = "a"\ntop_p = 2', "top_p must be from 0 to 1"),
+        ("port = 11434", "--port or TABSTOP_PORT"),
         ("a = ", r"not valid TOML.*end of document"),
     ],
 )

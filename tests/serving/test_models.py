@@ -16,6 +16,7 @@ from llms.api.app import create_app
 from llms.serving import registry
 from llms.serving.host import Host
 from llms.serving.offers import Offer
+from llms.store import bento
 from tests.conftest import GPT2, SMOLLM2
 from tests.support import chats, checkpoints, servers
 from tests.support.chats import HELLO
@@ -147,6 +148,28 @@ def test_a_model_that_fails_to_load_fails_only_its_own_requests(tiny, tmp_path):
                 in client.refused("/infill", 503, model="broken")["message"]
             )
         assert (ask(client, None)["model"], client.get("/health").status_code) == ("qwen2", 200)
+
+
+def test_a_model_that_is_removed_meanwhile_fails_only_its_own_requests(tiny, tmp_path):
+    with serving_all(tiny("qwen2"), shutil.copytree(tiny("llama"), tmp_path / "gone")) as client:
+        bento.delete(client.host.catalogue.find("gone").stored)
+        shutil.rmtree(tmp_path / "gone")
+        assert [client.get(path).status_code for path in ("/v1/models", "/api/tags", "/api/ps")] == [200] * 3
+        assert client.ok("/api/show", model="gone")["capabilities"] == ["completion"]
+        assert "gone failed to load" in client.refused("/infill", 503, model="gone")["message"]
+
+
+def test_a_models_own_options_come_after_the_requests_and_before_variables(tiny, monkeypatch):
+    monkeypatch.setenv("TABSTOP_MAX_TOKENS", "2")
+    monkeypatch.setenv("TABSTOP_IGNORE_EOS", "true")
+    with serving_all(tiny("qwen2"), Entry(model=str(tiny("llama")), options={"max_tokens": 3})) as client:
+        asked = ({"model": "qwen2"}, {"model": "llama"}, {"model": "llama", "max_new_tokens": 4})
+        assert [client.ok(CHAT, messages=HELLO, **each)["usage"]["completion_tokens"] for each in asked] == [2, 3, 4]
+        assert client.ok("/api/generate", model="llama", prompt="a", stream=False)["eval_count"] == 3
+        assert (
+            len(client.ok("/generate", model="llama", inputs="a", parameters={"details": True})["details"]["tokens"])
+            == 3
+        )
 
 
 def test_a_keystroke_on_one_model_goes_before_a_chat_on_another(tiny, chatty):

@@ -5,6 +5,7 @@ import importlib.metadata
 import json
 import os
 import shutil
+import subprocess
 import sys
 import sysconfig
 import tomllib
@@ -151,6 +152,8 @@ def test_a_bento_holds_several_models_each_with_its_own_settings(from_wheel, els
     )
     tag = extras.run(from_wheel / "tabstop", "build", "--config", "tabstop.toml", cwd=elsewhere, env=env).strip()
     extras.run(*bentoml, "export", tag, tmp_path / "out.bento", cwd=tmp_path, env=env)
+    refused = subprocess.run([from_wheel / "tabstop", "remove", "llama"], env=env, capture_output=True, text=True)
+    assert refused.stderr == f"Error: A Bento needs llama; first run `bentoml delete {tag}`.\n"
     shutil.rmtree(tmp_path / "first"), shutil.rmtree(elsewhere)
 
     offline = {"BENTOML_HOME": str(tmp_path / "second"), "HF_HUB_OFFLINE": "1"}

@@ -49,15 +49,15 @@ CALL = '<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo", "days": 2
 HELLO = [{"role": "user", "content": "Hello"}]
 
 
-def build(folder, template):
+def build(folder, template, **tokenizer_config):
     tokenizer = vocabularies.byte_level(SPECIAL, UNFLAGGED)
     checkpoints.build("qwen2", folder, tokenizer, max_position_embeddings=8192)
-    return with_template(folder, template)
+    return with_template(folder, template, **tokenizer_config)
 
 
-def with_template(folder, template):
+def with_template(folder, template, **others):
     path = folder / "tokenizer_config.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | {"chat_template": template}))
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"chat_template": template} | others))
     return folder
 
 

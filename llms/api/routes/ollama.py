@@ -59,7 +59,7 @@ class OllamaBody(WithLogprobs):
 
 @attrs.frozen(kw_only=True)
 class GenerateBody(OllamaBody):
-    prompt: str = field("", "A question for a model that has a chat template, and otherwise text to continue.")
+    prompt: str = field("", "A question for an instruct model, and otherwise text to continue.")
     suffix: str = field("", "The text after the cursor.")
     system: str = field("", "A system message, where the chat template applies.")
     raw: bool = field(False, "Apply no chat template.")
@@ -105,13 +105,12 @@ async def chat(call: HTTPCall[ChatBody]) -> Response:
 
 
 def _generate_request(call: HTTPCall[GenerateBody]) -> Request:
-    body, family = call.body, call.llm.config.defaults
-    low = _options(call, DEFAULTS | {"temperature": family.get("temperature", DEFAULTS["temperature"])}).temperature
-    request = _new_request(call)
+    body, request = call.body, _new_request(call)
     # twinny lays its prompt out with markers, and does not say `raw`.
     is_laid_out = body.raw or body.suffix or _has_fim_markers(body.prompt)
-    if is_laid_out or not (call.offer.card.chat_template or body.system):
-        return attrs.evolve(request, prompt=body.prompt, suffix=body.suffix or None, editor_temperature=low)
+    if is_laid_out or not (call.offer.card.is_instruct or body.system):
+        for_editor = _options(call, {**DEFAULTS, **call.llm.config.defaults}).temperature
+        return attrs.evolve(request, prompt=body.prompt, suffix=body.suffix or None, editor_temperature=for_editor)
     system = [{"role": "system", "content": body.system}] if body.system else []
     return attrs.evolve(request, messages=(*system, {"role": "user", "content": body.prompt}), chat=body.chat_options())
 
@@ -130,7 +129,7 @@ def _chat_request(call: HTTPCall[ChatBody]) -> Request:
 
 def _new_request(call: HTTPCall[Any]) -> Request:
     foreign_fields.refuse_unsupported(call.fields)
-    return Request("", _options(call, DEFAULTS), chosen_options=GenerationOptions.chosen_in(_given(call)))
+    return Request("", _options(call, DEFAULTS), chosen_options=call.chosen_in(_given(call)))
 
 
 def _given(call: HTTPCall[Any]) -> Mapping[str, Any]:
@@ -144,9 +143,7 @@ def _options(call: HTTPCall[Any], defaults: Mapping[str, Any]) -> GenerationOpti
         given["num_predict"] = body.options.num_predict if body.options.num_predict > 0 else -1
     if body.format != "":
         given["json_schema"] = ANY_OBJECT if body.format == "json" else body.format
-    options = GenerationOptions.resolve(
-        defaults, foreign_fields.translated(given, call.llm.tokenizer), ignore_unknown=True
-    )
+    options = call.resolve(defaults, foreign_fields.translated(given, call.llm.tokenizer))
     if options.n > 1:
         raise InvalidValueError("Ollama's routes give one reply; OpenAI's take an n above 1.", "n")
     return options
@@ -154,7 +151,8 @@ def _options(call: HTTPCall[Any], defaults: Mapping[str, Any]) -> GenerationOpti
 
 async def _answer(call: HTTPCall[Any], request: Callable[[], Request], content: Callable[[Event], Json]) -> Response:
     body: OllamaBody = call.body
-    if body.unloads:
+    # An unknown name gets the default model, but must not close it.
+    if body.unloads and call.host.catalogue.knows(call.fields.get("model") or call.offer.name):
         call.host.registry.close_when_free(call.offer)
 
     def part(event: Event, **end: Any) -> Json:

@@ -71,7 +71,7 @@ def _options(call: HTTPCall[GenerateBody]) -> GenerationOptions:
         given |= {"logprobs": own.top_n_tokens, "echo": own.decoder_input_details}
     samples = any(given.get(name) for name in SAMPLING) or given.get("best_of") not in (None, 1)
     defaults = {"max_tokens": 100, "temperature": 1 if samples else 0}
-    options = GenerationOptions.resolve(defaults, given, ignore_unknown=True)
+    options = call.resolve(defaults, given)
     if options.n > 1 or options.echo != own.decoder_input_details or options.return_token_ids:
         raise InvalidValueError("/generate has no n, echo or return_token_ids; it has return_full_text and details.")
     if own.truncate:

@@ -13,7 +13,7 @@ from tests.support.waiting import wait_until
 
 @pytest.fixture(scope="module")
 def client(tmp_path_factory):
-    folder = chats.build(tmp_path_factory.mktemp("ollama") / "coder", chats.THINKING)
+    folder = chats.build(tmp_path_factory.mktemp("ollama") / "coder", chats.THINKING, eos_token="<|im_end|>")
     with chats.Forecaster(folder) as llm, serving(llm) as client:
         client.llm = lambda: client.app.state.host.catalogue.default.llm
         yield client
@@ -44,6 +44,12 @@ def test_continues_raw_prompt_gets_no_template_and_any_other_does(client):
     for raw, expected in ((True, "def f"), (False, "<|im_start|>user \ndef f<|im_end|><|im_start|>assistant \n")):
         lines(client, "/api/generate", prompt="def f", raw=raw, keep_alive=1800, options={"num_predict": 1})
         assert client.llm().prompt == expected
+
+
+def test_a_base_model_that_comes_with_an_instruct_models_template_continues_the_prompt(tmp_path):
+    with chats.Scripted(chats.build(tmp_path, chats.THINKING, eos_token="<|endoftext|>")) as llm, serving(llm) as base:
+        lines(base, "/api/generate", prompt="def f(", suffix="", options={"num_predict": 1})
+        assert llm.prompt == "def f("
 
 
 def test_twinnys_prompt_with_markers_gets_no_template(client):
@@ -82,6 +88,10 @@ def test_an_empty_request_loads_the_model_or_unloads_it(client):
     def running():
         return [each["name"] for each in client.get("/api/ps").json()["models"]]
 
+    client.ok("/api/generate", model="another", keep_alive=0)
+    assert not any(
+        each.closes_when_free or not each.is_loaded for each in client.app.state.host.registry.slots.values()
+    )
     assert client.ok("/api/generate", model="coder", keep_alive="0s")["done_reason"] == "unload"
     wait_until(lambda: not running())
     assert (client.ok("/api/chat", model="coder")["done_reason"], running()) == ("load", ["coder"])
