@@ -1,10 +1,15 @@
-"""The playground at `/`: static files, with no build step."""
+"""The playground at `/`: static files with no build step, and the defaults that its options show."""
 
 from pathlib import Path
 
+import attrs
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
+
+from configs.generation import GenerationOptions
+from llms.api.errors import HTTPError, error_response
+from llms.api.responses import JSONResponse
 
 _FOLDER = Path(__file__).parent
 _TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
@@ -26,4 +31,14 @@ async def _serve(request: Request) -> Response:
     return Response(path.read_bytes(), media_type=_TYPES[path.suffix], headers=_HEADERS)
 
 
-ROUTES = [Route(path, _serve) for path in _FILES]
+async def _defaults(request: Request) -> Response:
+    """What each option is when a request leaves it out. `TABSTOP_*` variables count, so it needs a key."""
+    try:
+        request.app.state.guard.identify(request)
+    except HTTPError as error:
+        return error_response(error)
+    # Whoever knows a salt can share its cache.
+    return JSONResponse(attrs.asdict(GenerationOptions.resolve({}, {})) | {"cache_salt": None})
+
+
+ROUTES = [*(Route(path, _serve) for path in _FILES), Route("/playground/defaults.json", _defaults)]

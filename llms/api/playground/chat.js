@@ -1,34 +1,121 @@
-import { stop, stream } from "./client.js";
-import { $, element } from "./page.js";
+// The chat. A question that is sent during a reply waits its turn, so nothing is cut or lost.
+import { generate } from "./generate.js";
+import { $, announce, followingEnd, listen, markField } from "./page.js";
+import { keepField, load, save } from "./storage.js";
+import { TurnElement } from "./turn.js";
+import { views } from "./views.js";
 
-const log = $("messages");
+const UNANSWERED = { answer: "", thinking: "", problem: "", state: "waiting" };
 
-function add(role, text) {
-  const bubble = log.appendChild(element("p", text, role));
-  log.scrollTop = log.scrollHeight;
-  return bubble;
+const log = $("turns");
+const elements = new Map(); // by turn, in the conversation's order
+let isAnswering = false;
+
+const turns = () => [...elements.keys()];
+const firstWaiting = () => turns().find((turn) => turn.state === "waiting");
+
+function add(turn) {
+  elements.set(turn, new TurnElement(turn, () => ask(turn)));
+  log.append(elements.get(turn).root);
 }
 
-async function send() {
-  const text = $("message").value;
-  if (!text.trim()) return;
-  $("message").value = "";
-  const question = add("user", text);
-  const messages = [...log.children].map((bubble) => ({ role: bubble.className, content: bubble.textContent }));
-  const reply = add("assistant", "");
-  await stream("v1/chat/completions", { max_tokens: 512, temperature: 0.4 }, { messages }, ({ delta }) => {
-    reply.append(delta.content ?? "");
-    log.scrollTop = log.scrollHeight;
-  });
-  if (!reply.textContent && reply === log.lastChild) {
-    // Nothing came back, so the question returns to the box to be sent again.
-    question.remove();
-    $("message").value ||= text;
+function update(turn, changes) {
+  if (!elements.has(turn)) return;
+  Object.assign(turn, changes);
+  followingEnd(log, () => elements.get(turn).draw());
+  save("turns", turns());
+}
+
+// Many chat templates insist that the roles alternate, so a question without a reply joins the next one.
+function messagesUpTo(last) {
+  const messages = [];
+  for (const { question, answer } of turns().slice(0, turns().indexOf(last) + 1)) {
+    if (messages.at(-1)?.role === "user") messages.at(-1).content += `\n\n${question}`;
+    else messages.push({ role: "user", content: question });
+    if (answer) messages.push({ role: "assistant", content: answer });
   }
-  if (!reply.textContent) reply.remove();
+  return messages;
+}
+
+async function answer(turn) {
+  update(turn, { state: "writing" });
+  const fields = { messages: messagesUpTo(turn) };
+  if (turn.schema) fields.response_format = { type: "json_schema", json_schema: { name: "reply", schema: turn.schema } };
+  const { end, problem = "" } = await generate(views.chat, fields, ({ delta }) => {
+    const thinking = turn.thinking + (delta.reasoning_content ?? "");
+    update(turn, { thinking, answer: turn.answer + (delta.content ?? "") });
+  });
+  update(turn, { state: end, problem });
+  // Stop means the questions that wait, too.
+  while (end === "stopped" && firstWaiting()) update(firstWaiting(), { state: "stopped" });
+}
+
+async function ask(turn) {
+  if (drawSchemaProblem()) return;
+  update(turn, { ...UNANSWERED, schema: readSchema().schema });
+  if (isAnswering) return;
+  isAnswering = true;
+  while (firstWaiting()) await answer(firstWaiting());
+  isAnswering = false;
+}
+
+function send() {
+  const question = $("message").value;
+  if (!question.trim() || drawSchemaProblem()) return;
+  $("message").value = "";
+  save("message", "");
+  const turn = { question, ...UNANSWERED };
+  add(turn);
+  log.scrollTop = log.scrollHeight;
+  ask(turn);
+}
+
+function startOver() {
+  views.chat.stop();
+  views.chat.failure = null;
+  elements.clear();
+  log.replaceChildren();
+  save("turns", []);
+  announce("progress");
+  $("message").focus();
+}
+
+function readSchema() {
+  if (!$("use-schema").checked) return {};
+  try {
+    const schema = JSON.parse($("schema").value);
+    return schema?.constructor === Object ? { schema } : { problem: "A schema is a JSON object, in braces." };
+  } catch (error) {
+    return { problem: `The schema is not JSON: ${error.message}` };
+  }
+}
+
+// Says whether the schema cannot even be sent. What the server thinks of it is shown in the same place.
+function drawSchemaProblem() {
+  const { problem } = readSchema();
+  const { param, message } = views.chat.failure ?? {};
+  $("schema-field").hidden = !$("use-schema").checked;
+  markField($("schema"), $("schema-problem"), problem ?? (param?.startsWith("response_format") ? message : ""));
+  return Boolean(problem);
+}
+
+function onSchemaChange() {
+  views.chat.failure = null;
+  announce("progress");
 }
 
 export function startChat() {
+  for (const id of ["message", "schema", "use-schema"]) keepField($(id));
+  for (const turn of load("turns", [])) {
+    add(["waiting", "writing"].includes(turn.state) ? { ...turn, state: "interrupted" } : turn);
+  }
+  // A hidden box cannot scroll, so this waits until the log is first laid out.
+  const firstLayout = new ResizeObserver(() => {
+    log.scrollTop = log.scrollHeight;
+    if (log.clientHeight) firstLayout.disconnect();
+  });
+  firstLayout.observe(log);
+
   $("chat-form").addEventListener("submit", (event) => {
     event.preventDefault();
     send();
@@ -38,8 +125,8 @@ export function startChat() {
     event.preventDefault();
     send();
   });
-  $("clear").addEventListener("click", () => {
-    log.replaceChildren();
-    stop();
-  });
+  $("new-chat").addEventListener("click", startOver);
+  for (const id of ["schema", "use-schema"]) $(id).addEventListener("input", onSchemaChange);
+  listen(["progress"], drawSchemaProblem);
+  drawSchemaProblem();
 }

@@ -1,60 +1,113 @@
-// The side bar. Its fields come from the server's own description, so every option is there.
-import { $, element } from "./page.js";
+// The options panel. Its fields come from the server's own description, so every option is there.
+import { connection } from "./connection.js";
+import { OptionError, parseOption } from "./option-values.js";
+import { $, announce, element, listen, markField } from "./page.js";
+import { load, save } from "./storage.js";
+import { shownView } from "./views.js";
 
 const COMMON = ["max_tokens", "temperature", "top_p", "top_k", "min_p", "repetition_penalty", "seed", "stop"];
 // The views set these themselves, or show only one choice.
-const NOT_OPTIONS = [
-  "prompt", "suffix", "stream", "stream_options", "response_format", "n", "best_of", "echo", "logprobs", "return_token_ids",
-];
+const LEFT_OUT = ["n", "best_of", "echo", "logprobs", "min_confidence", "return_token_ids", "return_passages"];
 
-const readers = new Map();
+const typed = load("options", {}); // by view, then by option
+const fields = new Map();
 
-export function buildOptions(description) {
-  const { properties } = description.paths["/v1/completions"].post.requestBody.content["application/json"].schema;
-  const others = Object.keys(properties).filter(
-    (name) => !COMMON.includes(name) && !NOT_OPTIONS.includes(name) && !properties[name]["x-alias-of"],
-  );
-  $("common-options").replaceChildren(...COMMON.map((name) => field(name, properties[name])));
-  $("other-options").replaceChildren(...others.map((name) => field(name, properties[name])));
+const typedIn = (view) => (typed[view.name] ??= {});
+
+function read(view) {
+  const values = {};
+  const problems = {};
+  for (const [name, text] of Object.entries(typedIn(view))) {
+    if (text === "" || !fields.has(name)) continue;
+    try {
+      values[name] = parseOption(name, text, connection.schemas[name]);
+    } catch (error) {
+      problems[name] = error.message;
+    }
+  }
+  return { values, problems };
 }
 
-export function chosenOptions() {
-  return Object.fromEntries([...readers].map(([name, read]) => [name, read()]).filter(([, value]) => value !== undefined));
+export function optionsOf(view) {
+  const { values, problems } = read(view);
+  const [wrong] = Object.keys(problems);
+  if (wrong) throw new OptionError(`Correct ${wrong} under Options. ${problems[wrong]}`);
+  return { ...view.defaults, ...values };
 }
 
-function field(name, { description, anyOf }) {
+function build() {
+  const others = Object.keys(connection.defaults).filter((name) => ![...COMMON, ...LEFT_OUT].includes(name));
+  fields.clear();
+  $("common-options").replaceChildren(...COMMON.map(buildRow));
+  $("other-options").replaceChildren(...others.map(buildRow));
+  drawValues();
+}
+
+function buildRow(name) {
+  const { description, anyOf } = connection.schemas[name];
   const choices = anyOf.flatMap((kind) => kind.enum ?? (kind.type === "boolean" ? [true, false] : []));
-  const input = choices.length ? menu(choices) : box(name, anyOf[0]);
-  input.name = name;
-  readers.set(name, () => (input.value === "" ? undefined : parse(name, input.value, anyOf[0].type)));
-  const label = element("label", name);
-  label.title = description;
-  label.append(input);
-  return label;
+  const input = choices.length ? buildMenu(choices) : buildBox();
+  const label = element("label", "", name);
+  const note = element("p", "field-problem");
+  label.htmlFor = input.id = `option-${name}`;
+  label.title = description.replaceAll("`", "");
+  note.id = `${input.id}-problem`;
+  input.setAttribute("aria-describedby", note.id);
+  input.addEventListener("input", () => change({ ...typedIn(shownView), [name]: input.value }));
+  fields.set(name, { input, note });
+  return element("div", "option", label, input, note);
 }
 
-function menu(choices) {
-  const select = element("select");
-  select.append(new Option("default", ""), ...choices.map((choice) => new Option(choice, JSON.stringify(choice))));
-  return select;
+function buildMenu(choices) {
+  const options = choices.map((choice) => new Option(choice, JSON.stringify(choice)));
+  return element("select", "", new Option("", ""), ...options);
 }
 
-function box(name, kind) {
-  const input = element("input");
-  input.placeholder = name === "stop" ? "such as \\n" : { array: "[1, 2]", object: '{"word": 5}' }[kind.type] ?? "default";
-  if (kind.type === "integer" || kind.type === "number") {
-    Object.assign(input, { type: "number", step: kind.type === "integer" ? 1 : "any", min: kind.minimum ?? "", max: kind.maximum ?? "" });
+// Of type "number", it would hide text such as "5-" from the script.
+function buildBox() {
+  return Object.assign(element("input"), { autocomplete: "off", autocapitalize: "off", spellcheck: false });
+}
+
+function change(texts) {
+  typed[shownView.name] = texts;
+  save("options", typed);
+  shownView.failure = null;
+  announce("options");
+}
+
+function describeDefault(name) {
+  const value = shownView.defaults[name] ?? connection.defaults[name];
+  if (value === null) return name === "seed" ? "random" : "unset";
+  const text = JSON.stringify(value);
+  return ["[]", "{}", '""'].includes(text) ? "none" : text;
+}
+
+function drawValues() {
+  $("options-title").textContent = `${shownView.tab.textContent} options`;
+  for (const [name, { input }] of fields) {
+    input.value = typedIn(shownView)[name] ?? "";
+    if (input.options) input.options[0].text = `(${describeDefault(name)})`;
+    else input.placeholder = describeDefault(name);
   }
-  return input;
+  drawProblems();
 }
 
-function parse(name, text, type) {
-  if (type === "string") return text;
-  if (type === "integer" || type === "number") return Number(text);
-  if (name === "stop" && !text.startsWith('["')) return text.replaceAll("\\n", "\n").replaceAll("\\t", "\t");
-  try {
-    return JSON.parse(text);
-  } catch {
-    throw new Error(`${name} must be written as JSON.`);
+function drawProblems() {
+  const { problems } = read(shownView);
+  const { param, message } = shownView.failure ?? {};
+  for (const [name, { input, note }] of fields) {
+    const problem = problems[name] ?? (name === param ? message : "");
+    markField(input, note, problem);
+    if (problem && !COMMON.includes(name)) $("more-options").open = true;
   }
+}
+
+export function startOptions() {
+  listen(["connected"], build);
+  listen(["view"], drawValues);
+  listen(["options", "progress"], drawProblems);
+  $("reset-options").addEventListener("click", () => {
+    change({});
+    drawValues();
+  });
 }

@@ -1,11 +1,55 @@
+// Small helpers that every part of the page uses.
+
 export const $ = (id) => document.getElementById(id);
 
-// Text always goes in through `textContent`, so nothing that a model writes is ever read as HTML.
-export function element(tag, text = "", className = "") {
-  return Object.assign(document.createElement(tag), { textContent: text, className });
+// Strings go in as text nodes, so nothing that a model writes is ever read as HTML.
+export function element(tag, className = "", ...children) {
+  const made = document.createElement(tag);
+  if (className) made.className = className;
+  made.append(...children);
+  return made;
 }
 
-export function showError(message) {
-  $("error").textContent = message;
-  $("error").hidden = !message;
+// Parts that do not know each other talk through these.
+const announcements = new EventTarget();
+export const announce = (name) => announcements.dispatchEvent(new Event(name));
+
+export function listen(names, listener) {
+  for (const name of names) announcements.addEventListener(name, () => listener());
+}
+
+// Writing the same text again would make a screen reader repeat it.
+export function setText(target, text) {
+  if (target.textContent !== text) target.textContent = text;
+}
+
+export function markField(field, note, problem) {
+  field.setAttribute("aria-invalid", Boolean(problem));
+  setText(note, problem);
+}
+
+export function count(number, noun) {
+  return `${number.toLocaleString("en")} ${noun}${number === 1 ? "" : "s"}`;
+}
+
+// Makes a change to a scrolling box, and follows its end unless the reader has scrolled away from there.
+export function followingEnd(box, change) {
+  const wasAtEnd = box.scrollHeight - box.scrollTop - box.clientHeight < 8;
+  change();
+  if (wasAtEnd) box.scrollTop = box.scrollHeight;
+}
+
+export async function copy(text, button) {
+  if (navigator.clipboard) {
+    await navigator.clipboard.writeText(text);
+  } else {
+    // Browsers offer the clipboard's API only over HTTPS and on localhost.
+    const holder = document.body.appendChild(element("textarea", "unseen", text));
+    holder.select();
+    document.execCommand("copy");
+    holder.remove();
+    button.focus();
+  }
+  button.classList.add("copied");
+  setTimeout(() => button.classList.remove("copied"), 1500);
 }

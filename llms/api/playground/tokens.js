@@ -1,68 +1,42 @@
-// A completion coloured by probability, with each token's alternatives.
-import { stream } from "./client.js";
-import { $, element } from "./page.js";
+// Groups a reply's tokens into pieces of text that can be shown.
 
-const sheet = $("coloured");
-const tip = $("alternatives");
-const details = new WeakMap();
+// The server spells a token that is not whole UTF-8 by its bytes. These first bytes go on with a character.
+const CONTINUES_CHARACTER = /^bytes:\\x[89ab]/;
 
-function complete() {
-  const prompt = $("tokens-prompt").value;
-  sheet.replaceChildren(element("span", prompt));
-  let offset = [...prompt].length;
-  stream("v1/completions", { max_tokens: 64, temperature: 0 }, { prompt, logprobs: 5 }, ({ text, logprobs }) => {
-    // The text is cut at the offsets, because a token alone may be part of a character or of a stop string.
-    const characters = [...text];
-    const cuts = [...logprobs.text_offset.map((each) => each - offset), characters.length];
-    sheet.lastChild.append(characters.slice(0, cuts[0]).join(""));
-    logprobs.tokens.forEach((token, index) => {
-      const shown = characters.slice(cuts[index], cuts[index + 1]).join("");
-      if (shown) sheet.append(tokenSpan(shown, token, logprobs.token_logprobs[index], logprobs.top_logprobs[index]));
+export class ScoredReply {
+  #characters = []; // the server's offsets count code points
+  #tokens = [];
+  #promptLength;
+
+  constructor(prompt) {
+    this.#promptLength = [...prompt].length;
+  }
+
+  add({ text, logprobs }) {
+    this.#characters.push(...text);
+    logprobs.tokens.forEach((spelling, index) => {
+      this.#tokens.push({
+        spelling,
+        offset: logprobs.text_offset[index] - this.#promptLength,
+        probability: Math.exp(logprobs.token_logprobs[index]),
+        alternatives: Object.entries(logprobs.top_logprobs[index])
+          .map(([other, logprob]) => ({ spelling: other, probability: Math.exp(logprob) }))
+          .sort((first, second) => second.probability - first.probability),
+      });
     });
-    offset += characters.length;
-  });
-}
+  }
 
-function tokenSpan(text, token, logprob, alternatives) {
-  const span = element("span", text, "token");
-  span.style.setProperty("--probability", Math.exp(logprob));
-  span.tabIndex = sheet.children.length === 1 ? 0 : -1;
-  span.setAttribute("aria-describedby", tip.id);
-  details.set(span, { token, alternatives });
-  return span;
-}
-
-function showAlternatives({ target }) {
-  tip.hidden = !details.has(target);
-  if (tip.hidden) return;
-  const { token, alternatives } = details.get(target);
-  const sorted = Object.entries(alternatives).sort((a, b) => b[1] - a[1]);
-  tip.replaceChildren(
-    ...sorted.map(([text, logprob]) => {
-      const row = element("div", "", text === token ? "chosen" : "");
-      const visible = text.replaceAll("\n", "↵").replaceAll("\t", "→").replaceAll(" ", "·");
-      row.append(element("span", visible), element("span", `${(100 * Math.exp(logprob)).toFixed(1)}%`));
-      row.style.setProperty("--probability", Math.exp(logprob));
-      return row;
-    }),
-  );
-  const box = target.getBoundingClientRect();
-  const below = box.bottom + 6 + tip.offsetHeight < innerHeight;
-  tip.style.left = `${Math.min(box.left, innerWidth - tip.offsetWidth - 8)}px`;
-  tip.style.top = `${below ? box.bottom + 6 : box.top - tip.offsetHeight - 6}px`;
-}
-
-export function startTokens() {
-  $("tokens-form").addEventListener("submit", (event) => {
-    event.preventDefault();
-    complete();
-  });
-  $("tokens-prompt").addEventListener("keydown", (event) => {
-    if (event.key === "Enter" && (event.ctrlKey || event.metaKey)) complete();
-  });
-  for (const name of ["pointerover", "focusin"]) sheet.addEventListener(name, showAlternatives);
-  for (const name of ["pointerleave", "focusout"]) sheet.addEventListener(name, () => (tip.hidden = true));
-  sheet.addEventListener("keydown", ({ key, target }) => {
-    ({ ArrowLeft: target.previousElementSibling, ArrowRight: target.nextElementSibling })[key]?.focus();
-  });
+  // Each is one token, or all that share a character. An end token or a stop string has no `text`.
+  get pieces() {
+    const groups = [];
+    for (const token of this.#tokens) {
+      if (groups.length && CONTINUES_CHARACTER.test(token.spelling)) groups.at(-1).push(token);
+      else groups.push([token]);
+    }
+    return groups.map((tokens, index) => ({
+      tokens,
+      text: this.#characters.slice(tokens[0].offset, groups[index + 1]?.[0].offset).join(""),
+      probability: tokens.reduce((product, token) => product * token.probability, 1),
+    }));
+  }
 }

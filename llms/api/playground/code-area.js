@@ -1,0 +1,206 @@
+// An editable area for code, in colour and with ghost text.
+//
+// The element that is seen is the one that is edited, so clicks, selection and scrolling are the browser's own.
+// Edits are taken from the browser, applied to the text and drawn. Those it will not give up, such as an input
+// method's, are left to it and read back.
+//
+// Events: "edit" after the user changed the text, and "move" when the caret went elsewhere in any other way.
+import * as edits from "./edits.js";
+import { UndoHistory } from "./history.js";
+import { Lines } from "./lines.js";
+import { element } from "./page.js";
+
+const SCROLL_MARGIN = 12;
+
+export class CodeArea extends EventTarget {
+  #root;
+  #lines;
+  #state;
+  #language;
+  #history = new UndoHistory();
+  // The style sheet draws its text from an attribute, so it cannot be selected, copied or taken for code.
+  #ghost = element("span", "ghost");
+  #ghostText = "";
+  #isComposing = false;
+  #isMouseDown = false;
+
+  constructor(root, state, language) {
+    super();
+    this.#root = root;
+    this.#lines = new Lines(root);
+    this.#state = state;
+    this.language = language;
+
+    root.addEventListener("beforeinput", (event) => this.#takeOver(event));
+    root.addEventListener("input", () => this.#isComposing || this.#readBack());
+    root.addEventListener("compositionstart", () => this.#startComposing());
+    root.addEventListener("compositionend", () => this.#readBack());
+    root.addEventListener("keydown", (event) => this.#undoByKey(event));
+    root.addEventListener("copy", (event) => this.#copy(event));
+    root.addEventListener("cut", (event) => this.#copy(event));
+    // Moving text by dragging is two edits, and drawing the first would lose the place of the second.
+    root.addEventListener("dragstart", (event) => event.preventDefault());
+    root.addEventListener("focus", () => this.#drawSelection());
+    root.addEventListener("mousedown", ({ button }) => (this.#isMouseDown = button === 0));
+    for (const name of ["mouseup", "contextmenu", "blur"]) addEventListener(name, () => this.#releaseMouse());
+    document.addEventListener("selectionchange", () => this.readSelection());
+  }
+
+  get state() {
+    return this.#state;
+  }
+
+  set language(language) {
+    this.#language = language;
+    this.#draw();
+  }
+
+  get isCaretInView() {
+    const caret = this.#lines.boxAt(this.#state.head);
+    const view = this.#root.getBoundingClientRect();
+    return caret.bottom > view.top && caret.top < view.bottom;
+  }
+
+  // `change` is a function of edits.js.
+  edit(change, run = null) {
+    this.readSelection();
+    const before = this.#state;
+    const after = change(before);
+    if (after.text !== before.text) this.#history.record(before, after, run);
+    this.#goTo(after, "edit");
+  }
+
+  // Shows text at the caret, until the next edit. An empty text removes it.
+  showGhost(text) {
+    this.#ghostText = text;
+    this.#drawGhost();
+    if (text) this.reveal();
+  }
+
+  // Scrolls to the caret, and to as much of the ghost text as fits with it.
+  reveal() {
+    if (this.#isMouseDown) return;
+    if (this.#ghost.isConnected) this.#scrollTo(this.#ghost.getBoundingClientRect());
+    else this.#scrollTo(this.#lines.boxAt(this.#state.head));
+  }
+
+  // The browser reports a new selection late, so whatever acts on the selection calls this first.
+  readSelection() {
+    const { anchorNode, anchorOffset, focusNode, focusOffset } = getSelection();
+    if (this.#isComposing || !this.#hasFocus || !this.#root.contains(anchorNode)) return;
+    const anchor = this.#lines.offsetOf(anchorNode, anchorOffset);
+    const head = this.#lines.offsetOf(focusNode, focusOffset);
+    if (anchor === this.#state.anchor && head === this.#state.head) return;
+    this.#state = { ...this.#state, anchor, head };
+    this.dispatchEvent(new Event("move"));
+  }
+
+  get #hasFocus() {
+    return document.activeElement === this.#root;
+  }
+
+  #takeOver(event) {
+    if (this.#isComposing || !event.cancelable) return;
+    event.preventDefault();
+    const { inputType } = event;
+    const [target] = event.getTargetRanges();
+    const range = target && [
+      this.#lines.offsetOf(target.startContainer, target.startOffset),
+      this.#lines.offsetOf(target.endContainer, target.endOffset),
+    ];
+    const text = (event.data ?? event.dataTransfer?.getData("text/plain") ?? "").replace(/\r\n?/g, "\n");
+    if (inputType === "historyUndo") this.#goTo(this.#history.undo(), "move");
+    else if (inputType === "historyRedo") this.#goTo(this.#history.redo(), "move");
+    else if (inputType === "insertParagraph" || inputType === "insertLineBreak") this.edit(edits.breakLine, "typing");
+    else if (inputType === "deleteContentBackward") this.edit((state) => edits.deleteBackward(state, range), "deleting");
+    else if (inputType.startsWith("delete")) this.edit((state) => edits.replace(state, "", range), "deleting");
+    else if (inputType === "insertText") this.edit((state) => edits.replace(state, text, range), "typing");
+    else if (inputType.startsWith("insert") && text) this.edit((state) => edits.replace(state, text, range));
+  }
+
+  #startComposing() {
+    this.readSelection();
+    this.#isComposing = true;
+    this.dispatchEvent(new Event("move"));
+  }
+
+  #readBack() {
+    this.#isComposing = false;
+    const { focusNode, focusOffset } = getSelection();
+    const caret = this.#lines.offsetOf(focusNode, focusOffset);
+    const after = { text: this.#lines.readBack(), anchor: caret, head: caret };
+    if (after.text !== this.#state.text) this.#history.record(this.#state, after, "typing");
+    this.#goTo(after, "edit");
+  }
+
+  // With nothing in its own history, the browser sends no event for these keys.
+  #undoByKey(event) {
+    if (!(event.ctrlKey || event.metaKey) || event.altKey || this.#isComposing) return;
+    // On a keyboard without Latin letters, shortcuts go by the key's place.
+    const letter = /^\p{Script=Latin}$/u.test(event.key) ? event.key.toUpperCase() : event.code.replace("Key", "");
+    const isShortcut = /^\p{L}$/u.test(event.key) && (letter === "Z" || (letter === "Y" && event.ctrlKey));
+    if (!isShortcut) return;
+    event.preventDefault();
+    this.#goTo(letter === "Y" || event.shiftKey ? this.#history.redo() : this.#history.undo(), "move");
+  }
+
+  // The browser would copy the colours too.
+  #copy(event) {
+    this.readSelection();
+    const selected = this.#state.text.slice(...edits.selectionOf(this.#state));
+    event.preventDefault();
+    if (!selected) return;
+    event.clipboardData.setData("text/plain", selected);
+    if (event.type === "cut") this.edit((state) => edits.replace(state, ""));
+  }
+
+  #releaseMouse() {
+    if (!this.#isMouseDown) return;
+    this.readSelection();
+    this.#isMouseDown = false;
+    this.#drawGhost();
+  }
+
+  #goTo(state, eventName) {
+    if (!state) return;
+    this.#state = state;
+    this.#ghostText = "";
+    this.#draw();
+    this.reveal();
+    this.dispatchEvent(new Event(eventName));
+  }
+
+  #draw() {
+    this.#ghost.remove();
+    this.#lines.draw(this.#state.text, this.#language);
+    this.#drawSelection();
+    this.#drawGhost();
+  }
+
+  #drawSelection() {
+    // Setting it would take the focus from wherever that is.
+    if (!this.#hasFocus || this.#isComposing) return;
+    const { anchor, head } = this.#state;
+    getSelection().setBaseAndExtent(...this.#lines.placeOf(anchor), ...this.#lines.placeOf(head));
+  }
+
+  #drawGhost() {
+    // Lines that moved under a pressed button would turn a click into a selection.
+    if (this.#isMouseDown) return;
+    this.#ghost.dataset.text = this.#ghostText;
+    if (!this.#ghostText) {
+      this.#ghost.remove();
+    } else if (!this.#ghost.isConnected) {
+      this.#lines.rangeAt(this.#state.head).insertNode(this.#ghost);
+      this.#drawSelection();
+    }
+  }
+
+  // Of a box that is taller than the view, the top is shown.
+  #scrollTo(box) {
+    const view = this.#root.getBoundingClientRect();
+    const toShowBottom = box.bottom + SCROLL_MARGIN - view.bottom;
+    const toShowTop = box.top - SCROLL_MARGIN - view.top;
+    this.#root.scrollTop += Math.min(Math.max(0, toShowBottom), toShowTop);
+  }
+}

@@ -1,0 +1,40 @@
+// Whether the server can be used, and what it offers. While it is away, it is asked again and again.
+import { announce } from "./page.js";
+import { NO_ANSWER, fetchJson, hasKey } from "./server.js";
+
+const RETRY_MS = 1000;
+// A proxy answers with the others for a server that is down.
+const AWAY = [NO_ANSWER, 502, 504];
+
+export const connection = { problem: "", needsKey: false, models: [], schemas: {}, defaults: {} };
+let retry = 0;
+
+export async function connect() {
+  clearTimeout(retry);
+  try {
+    const paths = ["v1/models", "openapi.json", "playground/defaults.json"];
+    const [models, description, defaults] = await Promise.all(paths.map((path) => fetchJson(path)));
+    const body = description.paths["/v1/completions"].post.requestBody.content["application/json"].schema;
+    Object.assign(connection, { problem: "", needsKey: false, models: models.data, schemas: body.properties, defaults });
+    announce("connected");
+  } catch (error) {
+    loseConnection(error);
+  }
+}
+
+// Such a failure would meet any request, whatever was in it.
+export const concernsConnection = ({ status }) => [...AWAY, 401, 403].includes(status);
+
+export function loseConnection(error) {
+  connection.problem = adviceFor(error);
+  connection.needsKey = error.status === 401;
+  clearTimeout(retry);
+  if (!connection.needsKey) retry = setTimeout(connect, RETRY_MS);
+  announce("disconnected");
+}
+
+export function adviceFor({ status, message }) {
+  if (AWAY.includes(status)) return "The server does not answer. Check that tabstop serve is running.";
+  if (status !== 401) return message;
+  return hasKey() ? "The server refused that API key. Enter another." : "This server needs an API key. Enter yours.";
+}

@@ -1,0 +1,57 @@
+// What the model was given: the retrieved passages, and the prompt with its cached part marked.
+import { coloured } from "./highlight.js";
+import { $, count, element, listen } from "./page.js";
+import { fetchJson } from "./server.js";
+import { shownView, views } from "./views.js";
+
+let drawn;
+
+async function draw() {
+  const { latest, running } = shownView;
+  // The count of cached tokens comes last in a reply.
+  if ($("context").hidden || latest === drawn || (running && latest && !latest.usage)) return;
+  drawn = latest;
+  $("no-context").hidden = Boolean(latest);
+  $("given").hidden = !latest;
+  if (!latest) return;
+  drawPassages(latest.passages ?? []);
+  await drawPrompt(latest);
+}
+
+function drawPassages(passages) {
+  $("retrieved").hidden = shownView !== views.editor;
+  $("no-passages").hidden = passages.length > 0;
+  const figures = passages.map(({ path, line, text }) => {
+    const code = element("pre", "", ...coloured(text.trimEnd(), path));
+    return element("figure", "code-block", element("figcaption", "", `${path}:${line}`), code);
+  });
+  $("passages").replaceChildren(...figures);
+}
+
+async function drawPrompt(exchange) {
+  const { body, promptIds, usage } = exchange;
+  const cachedCount = usage?.prompt_tokens_details.cached_tokens ?? 0;
+  const detokenize = async (tokens) => (await fetchJson("detokenize", { model: body.model, tokens })).prompt;
+  let parts;
+  try {
+    const [whole, start] = await Promise.all([promptIds, promptIds.slice(0, cachedCount)].map(detokenize));
+    // The cached tokens may end inside a character.
+    const cached = start.replace(/\ufffd+$/, "");
+    parts = [element("mark", "", cached), whole.slice(cached.length)];
+  } catch {
+    parts = ["The server did not turn the prompt's tokens into text."];
+  }
+  if (exchange !== drawn) return;
+  const total = count(promptIds.length, "token");
+  $("prompt-size").replaceChildren(
+    ...(usage
+      ? [`${total}: `, element("mark", "", `${cachedCount} from the cache`), `, ${promptIds.length - cachedCount} prefilled`]
+      : [`${total}. The request was stopped before it reported on the cache.`]),
+  );
+  $("prompt-text").replaceChildren(...parts);
+  $("prompt-text").scrollTop = $("prompt-text").scrollHeight;
+}
+
+export function startContext() {
+  listen(["view", "progress", "panel"], draw);
+}

@@ -1,0 +1,25 @@
+// One sentence about what is wrong now. It is worked out from the page's state, so it cannot go stale.
+import { connect, connection } from "./connection.js";
+import { $, listen, setText } from "./page.js";
+import { setKey } from "./server.js";
+import { isSaving } from "./storage.js";
+import { shownView } from "./views.js";
+
+const NOT_SAVED = "The browser's storage is full or turned off, so a reload will lose your work. Copy what you need.";
+
+function draw() {
+  const problem = connection.problem || shownView.failure?.message || (isSaving() ? "" : NOT_SAVED);
+  $("notice").hidden = !problem;
+  $("key-form").hidden = !connection.needsKey;
+  setText($("problem"), problem);
+}
+
+export function startNotice() {
+  listen(["connected", "disconnected", "view", "progress", "options", "saved"], draw);
+  $("key-form").addEventListener("submit", (event) => {
+    event.preventDefault();
+    setKey($("key").value.trim());
+    $("key").value = "";
+    connect();
+  });
+}

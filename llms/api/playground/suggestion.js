@@ -1,0 +1,31 @@
+// A suggestion for one place in the code. It grows as the model writes, and shrinks as it is typed or accepted.
+
+const PARTS = {
+  all: /^[^]*/,
+  line: /^\s*.*/,
+  word: /^\s*(?:[\p{L}\p{M}\p{N}_]+|[^\p{L}\p{M}\p{N}_\s]+)?/u,
+};
+
+export class Suggestion {
+  text = "";
+
+  constructor({ text, head }) {
+    this.prefix = text.slice(0, head);
+    this.suffix = text.slice(head);
+  }
+
+  // `size` is "all", "line" or "word".
+  part(size) {
+    return this.text.match(PARTS[size])[0];
+  }
+
+  // Says whether an edit only entered the start of the suggestion. If so, the rest remains.
+  follow({ text, head }) {
+    const entered = text.slice(this.prefix.length, head);
+    const fits = entered && this.text.startsWith(entered) && text === this.prefix + entered + this.suffix;
+    if (!fits || entered === this.text) return false;
+    this.prefix += entered;
+    this.text = this.text.slice(entered.length);
+    return true;
+  }
+}
