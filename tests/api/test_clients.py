@@ -6,8 +6,8 @@ import sys
 
 import pytest
 
-from tests.conftest import GPT2, SMOLLM2
-from tests.support import checkpoints, extras, models, servers
+from tests.conftest import GPT2
+from tests.support import checkpoints, extras, servers
 
 PROMPT = "def add(a, b):"
 
@@ -90,19 +90,3 @@ def test_a_checkpoint_from_a_real_gptq_quantiser_scores_as_in_its_own_loader(tmp
     folder = checkpoints.build("llama-biased", tmp_path / "plain", **sizes)
     scores = last_json(extras.run_script("gptq.py", folder, tmp_path / "quantised", json.dumps(options)))
     assert scores["found"] == dict.fromkeys(("native", "torch"), pytest.approx(scores["expected"], abs=0.1))
-
-
-@pytest.mark.full
-def test_the_playground_in_a_browser(tmp_path):
-    chromium, guarded = (
-        extras.program("chromium"),
-        ("--api-key", "open-sesame", "--family", "tests.support.subclasses:WritesScripts"),
-    )
-    with (
-        servers.tabstop(SMOLLM2, "--precision", "int8") as server,
-        servers.tabstop(models.standin("starcoder"), *guarded) as other,
-    ):
-        extras.run_script(
-            "browser.py", chromium, server.url, other.url, "open-sesame", os.environ.get("SCREENSHOTS", tmp_path)
-        )
-        assert "/v1/chat/completions cancelled" in server.log

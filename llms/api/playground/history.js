@@ -7,10 +7,11 @@ export class UndoHistory {
   #redoable = [];
   #run = null;
 
-  // Edits of one `run`, such as typing, make a single step while each starts where the last one ended.
+  // Edits of one `run`, such as typing, make a single step for each word.
   record(before, after, run) {
     const last = this.#undoable.at(-1);
-    const continues = run && run === this.#run && before.anchor === before.head && before.head === last.after.head;
+    const isInWord = before.anchor === before.head && /\S/.test(before.text.charAt(before.head - 1));
+    const continues = run && run === this.#run && isInWord && before.head === last.after.head;
     if (continues) last.after = after;
     else this.#undoable.push({ before, after });
     if (this.#undoable.length > MAX_STEPS) this.#undoable.shift();

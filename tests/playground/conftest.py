@@ -1,0 +1,58 @@
+import pytest
+
+from tests.playground import browsers
+from tests.playground.script import Script
+from tests.playground.user import SCREENS, User
+from tests.support import checkpoints, projects, servers, vocabularies
+
+
+@pytest.fixture(scope="package")
+def chromium():
+    # Playwright keeps an event loop running in this thread, so it must end before other folders' tests begin.
+    with browsers.chromium() as browser:
+        yield browser
+
+
+@pytest.fixture(scope="package")
+def folder(tmp_path_factory):
+    """Has a model with markers for filling in the middle, one without, and a repository."""
+    folder = tmp_path_factory.mktemp("playground")
+    checkpoints.build("qwen2", folder / "coder", max_position_embeddings=4096)
+    checkpoints.build("qwen2", folder / "plain", vocabularies.byte_level(), max_position_embeddings=2048)
+    projects.write_files(folder / "project", {"shapes.py": projects.SHAPES})
+    Script(folder / "script.json").say("")
+    return folder
+
+
+@pytest.fixture(scope="package")
+def serve(folder):
+    def serve(*arguments, **variables):
+        env = {"PLAYGROUND_SCRIPT": str(folder / "script.json"), **variables}
+        return servers.tabstop(folder / "coder", *arguments, "--family", "tests.playground.script:Scripted", env=env)
+
+    return serve
+
+
+@pytest.fixture(scope="package")
+def scripted_server(folder, serve):
+    with serve("--repository", folder / "project", TABSTOP_TOP_K="250") as server:
+        yield server
+
+
+@pytest.fixture
+def script(folder):
+    script = Script(folder / "script.json")
+    yield script
+    script.say("")
+
+
+@pytest.fixture(params=SCREENS)
+def screen(request):
+    return request.param
+
+
+@pytest.fixture
+def user(chromium, scripted_server, script, screen):
+    with User(chromium, screen, scripted_server.url) as user:
+        browsers.expect(user.page.locator("#editor-status")).to_have_text("No suggestion here")
+        yield user

@@ -1,0 +1,130 @@
+import json
+
+import pytest
+
+from tests.playground.browsers import expect
+
+pytestmark = pytest.mark.full
+
+REPLY = "First one thing, and then quite another."
+
+
+@pytest.fixture
+def user(user):
+    user.show("Chat")
+    return user
+
+
+@pytest.fixture
+def answers(user):
+    return user.page.locator(".answer")
+
+
+@pytest.fixture
+def marks(user):
+    return user.page.locator(".mark")
+
+
+def test_a_reply_goes_on_while_the_editor_is_used(user, script, answers, marks):
+    script.say(REPLY, hold_after=20)
+    user.send("Tell me.")
+    expect(answers).to_contain_text("First")
+    user.show("Editor")
+    user.touch(user.code)
+    user.keyboard.type("x")
+    user.keyboard.press("Escape")
+    script.release()
+    user.show("Chat")
+    expect(answers).to_have_text(REPLY)
+    expect(marks).to_be_empty()
+
+
+def test_a_second_question_waits_for_the_first_reply(user, script, answers, marks):
+    script.say(REPLY, hold_after=20)
+    user.send("One?")
+    user.send("Two?")
+    expect(marks.last).to_contain_text("Waits")
+    with user.page.expect_request(lambda request: "Two?" in (request.post_data or "")) as second:
+        script.release()
+    expect(answers).to_have_text([REPLY, REPLY])
+    assert [message["content"] for message in second.value.post_data_json["messages"]] == ["One?", REPLY, "Two?"]
+
+
+def test_a_stop_before_the_first_token_keeps_the_question_and_is_marked(user, script, answers, marks):
+    script.say(REPLY, hold_after=0)
+    user.send("One?")
+    assert user.sees(user.button("Stop"))
+    user.push("Stop")
+    expect(marks).to_have_text("Stopped.")
+    expect(user.page.locator(".question")).to_have_text("One?")
+    script.release()
+    user.push("Try again")
+    expect(answers).to_have_text(REPLY)
+
+
+def test_a_reply_that_max_tokens_or_a_reload_cuts_is_marked(user, script, answers, marks):
+    script.say(REPLY)
+    user.set_options(max_tokens="5")
+    user.send("One?")
+    expect(marks).to_contain_text("Cut off at max_tokens")
+
+    user.set_options(max_tokens="")
+    script.say(REPLY, hold_after=20)
+    user.send("Two?")
+    expect(answers.last).to_contain_text("First")
+    user.page.reload()
+    expect(marks).to_contain_text(["Cut off", "Interrupted"])
+    expect(answers.last).to_contain_text("First")
+
+
+def test_the_log_follows_a_reply_until_it_is_scrolled_up(user, script, answers):
+    log = user.field("Conversation")
+    script.say("a\n" * 50 + "middle\n" + "b\n" * 50 + "end", hold_after=130)
+    user.send("Go on.")
+    expect(answers).to_contain_text("middle")
+    assert log.evaluate("(log) => log.scrollTop") > 300
+    log.evaluate("(log) => log.scrollTo(0, 40)")
+    script.release()
+    expect(answers).to_contain_text("end")
+    assert log.evaluate("(log) => log.scrollTop") == 40
+
+
+def test_a_fence_becomes_a_code_block(user, script, answers):
+    code = 'def greet():\n    return "<b>hi</b>"'
+    script.say(f"Use `greet`:\n\n```python\n{code}\n```\n\nDone.")
+    user.send("How?")
+    expect(answers.locator("p")).to_have_text(["Use greet:", "Done."])
+    assert answers.locator("pre").text_content() == code
+    expect(answers.locator(".keyword")).to_have_text(["def", "return"])
+    user.touch(answers.get_by_role("button", name="Copy"))
+    assert user.clipboard == code
+
+
+def test_thinking_is_folded_away(user, script, answers):
+    script.say("<think>\nLet me see.\n</think>\n\nFour.")
+    user.send("Two and two?")
+    expect(answers).to_have_text("Four.")
+    expect(user.page.get_by_text("Let me see.")).to_be_hidden()
+    user.touch(user.page.get_by_text("Thinking"))
+    expect(user.page.get_by_text("Let me see.")).to_be_visible()
+
+
+def test_a_reply_follows_a_schema_and_a_wrong_schema_is_named(user, script, answers):
+    script.say(None)
+    problem = user.page.locator("#schema-problem")
+    user.field("Follow a JSON schema").check()
+    user.field("Schema").fill("{oops")
+    user.send("Which?")
+    expect(problem).to_contain_text("not JSON")
+    expect(user.field("Message")).to_have_value("Which?")
+
+    user.field("Schema").fill('{"type": "colour"}')
+    user.push("Send")
+    expect(problem).to_contain_text("colour")
+
+    schema = {"properties": {"shade": {"enum": ["red", "blue"]}}, "required": ["shade"], "additionalProperties": False}
+    user.field("Schema").fill(json.dumps({"type": "object", **schema}))
+    user.push("Try again")
+    user.wait_until_idle()
+    assert json.loads(answers.locator("pre").text_content()) in ({"shade": "red"}, {"shade": "blue"})
+    expect(problem).to_be_empty()

@@ -1,0 +1,183 @@
+"""What all views share: saved state, options, models, failures, and how the page looks."""
+
+import contextlib
+import os
+from pathlib import Path
+
+import pytest
+
+from tests.playground.browsers import expect
+from tests.playground.user import SCREENS, User
+from tests.support import extras, projects, servers
+
+pytestmark = pytest.mark.full
+
+AXE = extras.EXTRAS / "node/node_modules/axe-core/axe.min.js"
+
+
+def test_work_outlives_a_reload_and_a_visit_elsewhere_until_it_is_cleared(user, script):
+    sample = user.text
+    user.write(code := "kept = 1\n\n\talso")
+    user.set_options(top_p="0.5")
+    script.say("Hello.")
+    user.show("Chat")
+    user.send("Hi.")
+    expect(user.page.locator(".answer")).to_have_text("Hello.")
+    user.field("Message").fill("Half a thought")
+
+    user.page.reload()
+    user.page.goto(f"{user.url}/health")
+    user.page.go_back()
+    expect(user.field("Conversation").locator(".question, .answer")).to_have_text(["Hi.", "Hello."])
+    expect(user.field("Message")).to_have_value("Half a thought")
+    user.show("Editor")
+    user.open_panel("Options")
+    expect(user.field("top_p")).to_have_value("0.5")
+    assert user.text == code
+
+    user.page.on("dialog", lambda dialog: dialog.accept())
+    with user.page.expect_event("load"):
+        user.push("Clear saved data")
+    expect(user.field("top_p")).to_have_value("")
+    expect(user.field("Message")).to_have_value("")
+    assert (user.text, user.page.locator(".turn").count()) == (sample, 0)
+
+
+def test_a_wrong_option_is_named_beside_its_field_and_a_blank_one_shows_its_default(user, script):
+    user.open_panel("Options")
+    # The view's own, the server's variable, and the option's own.
+    for name, default in {"max_tokens": "64", "top_k": "250", "top_p": "1"}.items():
+        expect(user.field(name)).to_have_attribute("placeholder", default)
+    for name, text, problem in [
+        ("max_tokens", "5-", "“5-” is not a number."),
+        ("temperature", "3", "It must be at most 2."),
+        ("stop", "<=, return", 'Write ["<=","return"] for several stops, or "<=, return" for one.'),
+        ("seed", str(2**53 + 1), "A browser would round this. Keep within ±9007199254740991."),
+    ]:
+        user.field(name).fill(text)
+        expect(user.field(name)).to_have_accessible_description(problem)
+        expect(user.notice).to_contain_text(f"Correct {name}")
+        user.field(name).fill("")
+    expect(user.notice).to_be_hidden()
+
+    script.say("a + b <= c")
+    user.set_options(stop='["<=", "return"]')
+    user.wait_for_suggestion("a + b ")
+    user.set_options(logit_bias='{"1": 500}')
+    expect(user.page.locator("#option-logit_bias-problem")).to_contain_text("100")
+
+
+def test_a_model_is_chosen_and_its_fim_format_is_shown(user, script):
+    facts, warning = user.page.locator("#model-facts"), user.page.get_by_text("cannot fill in the middle")
+    expect(facts).to_have_text("FIM: qwen · 4,096 tokens")
+    expect(warning).to_be_hidden()
+    user.open_panel("Context")
+    expect(user.field("The whole prompt")).to_contain_text("<|fim_prefix|>")
+    user.field("Model").select_option(index=1)
+    expect(facts).to_have_text("No FIM · 2,048 tokens")
+    expect(user.field("The whole prompt")).not_to_contain_text("<|fim_prefix|>")
+    user.push("Context")
+    expect(warning).to_be_visible()
+
+
+def test_markup_from_the_model_stays_text(user, script):
+    script.say(markup := "<img src=x onerror=alert(1)><script>alert(1)</script>")
+    user.write("x = ")
+    user.wait_for_suggestion(markup)
+    user.keyboard.press("Tab")
+    user.complete("x = ")
+    user.show("Chat")
+    user.send(markup)
+    for shown in ("#code", "#completion", ".question", ".answer"):
+        expect(user.page.locator(shown)).to_contain_text(markup)
+    user.open_panel("Context")
+    expect(user.field("The whole prompt")).to_contain_text(markup)
+    expect(user.page.locator("body :is(script, img[src=x])")).to_have_count(0)
+
+
+def enter_key(user, key):
+    user.field("API key").fill(key)
+    user.push("Connect")
+
+
+def test_a_wrong_key_and_a_stopped_server_get_advice_that_goes_when_it_no_longer_holds(
+    chromium, serve, script, monkeypatch
+):
+    port = servers.free_port()
+    monkeypatch.setattr(servers, "free_port", lambda: port)
+    script.say("1")
+    with contextlib.ExitStack() as stack:
+        with serve("--api-key", "open-sesame") as server:
+            assert server.status("/playground/defaults.json") == 401
+            users = [stack.enter_context(User(chromium, screen, server.url)) for screen in SCREENS]
+            for user in users:
+                expect(user.notice).to_have_text("This server needs an API key. Enter yours.")
+                enter_key(user, "open-barley")
+                expect(user.notice).to_have_text("The server refused that API key. Enter another.")
+                enter_key(user, "open-sesame")
+                user.wait_for_suggestion("1")
+                expect(user.notice).to_be_hidden()
+                assert "open-sesame" not in user.page.evaluate("JSON.stringify(localStorage)")
+
+        for user in users:
+            top = user.code.bounding_box()["y"]
+            user.write("x = ")
+            expect(user.notice).to_have_text("The server does not answer. Check that tabstop serve is running.")
+            user.code.evaluate("""(code) => {
+              window.heights = new Set();
+              new ResizeObserver(() => heights.add(code.clientHeight)).observe(code);
+            }""")
+            for key in "abc":
+                with user.page.expect_event("requestfailed", lambda request: "completions" in request.url):
+                    user.keyboard.type(key)
+            assert (user.code.bounding_box()["y"], user.page.evaluate("heights.size")) == (top, 1)
+
+        with serve("--api-key", "open-sesame"):
+            for user in users:
+                expect(user.notice).to_be_hidden()
+                user.wait_for_suggestion("1")
+
+
+def check_looks(user, name):
+    """In both themes. Screenshots go to the folder that $SCREENSHOTS names."""
+    for theme in ("light", "dark"):
+        user.page.emulate_media(color_scheme=theme)
+        if folder := os.environ.get("SCREENSHOTS"):
+            user.page.screenshot(path=Path(folder, f"{name}-{theme}.png"), caret="initial")
+        violations = user.page.evaluate("async () => (await axe.run()).violations")
+        assert not [(each["id"], [node["html"] for node in each["nodes"]]) for each in violations], (name, theme)
+    assert user.page.evaluate("document.documentElement.scrollWidth") == user.page.viewport_size["width"]
+
+
+def test_axe_finds_nothing_in_any_view_or_theme(user, script, screen):
+    """Its rules include a contrast of 4.5 to 1."""
+    if not AXE.exists():
+        pytest.skip("needs axe-core, from tests/install-extras")
+    user.page.evaluate(AXE.read_text())
+
+    script.say(reply := "area = area_of_ring(1, radius)\n    return round(area, 2)")
+    user.write(
+        projects.IMPORT + 'def paint(radius, unit="cm"):\n    # The hole has a radius of 1.\n    if 0: pass\n    '
+    )
+    user.wait_for_suggestion(reply)
+    check_looks(user, f"{screen}-editor")
+    user.open_panel("Context")
+    expect(user.page.locator("#passages")).to_contain_text("shapes.py")
+    check_looks(user, f"{screen}-context")
+    user.open_panel("Options")
+    user.field("max_tokens").fill("5-")
+    expect(user.notice).to_be_visible()
+    check_looks(user, f"{screen}-options")
+    user.push("Options")
+
+    script.say("\n    return n > 1  # 素数\n")
+    user.complete("def is_prime(n):")
+    user.touch(user.page.locator(".token").nth(1))
+    check_looks(user, f"{screen}-probabilities")
+
+    script.say("<think>\nA slice.\n</think>\n\nUse a **slice** of `text`:\n\n```python\ntext[::-1]  # a copy\n```")
+    user.show("Chat")
+    user.send("How do I reverse a string?")
+    user.wait_until_idle()
+    user.field("Follow a JSON schema").check()
+    check_looks(user, f"{screen}-chat")
