@@ -5,6 +5,12 @@ from tests.playground.script import Script
 from tests.playground.user import SCREENS, User
 from tests.support import checkpoints, projects, servers, vocabularies
 
+# The server takes a model for one that thinks if its template knows the markers.
+THINKING_TEMPLATE = (
+    "{% for message in messages %}{{ message.role }}: {{ message.content.split('</think>')[-1] }}\n{% endfor %}"
+    "assistant: "
+)
+
 
 @pytest.fixture(scope="package")
 def chromium():
@@ -19,6 +25,7 @@ def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("playground")
     checkpoints.build("qwen2", folder / "coder", max_position_embeddings=4096)
     checkpoints.build("qwen2", folder / "plain", vocabularies.byte_level(), max_position_embeddings=2048)
+    (folder / "coder" / "chat_template.jinja").write_text(THINKING_TEMPLATE)
     projects.write_files(folder / "project", {"shapes.py": projects.SHAPES})
     Script(folder / "script.json").say("")
     return folder
@@ -35,7 +42,7 @@ def serve(folder):
 
 @pytest.fixture(scope="package")
 def scripted_server(folder, serve):
-    with serve("--repository", folder / "project", TABSTOP_TOP_K="250") as server:
+    with serve(folder / "plain", "--repository", folder / "project", TABSTOP_TOP_K="250") as server:
         yield server
 
 

@@ -1,6 +1,7 @@
 // The chat. A question that is sent during a reply waits its turn, so nothing is cut or lost.
+import { Follower } from "./follower.js";
 import { generate } from "./generate.js";
-import { $, announce, followingEnd, listen, markField } from "./page.js";
+import { $, announce, listen, markField } from "./page.js";
 import { keepField, load, save } from "./storage.js";
 import { TurnElement } from "./turn.js";
 import { views } from "./views.js";
@@ -8,6 +9,7 @@ import { views } from "./views.js";
 const UNANSWERED = { answer: "", thinking: "", problem: "", state: "waiting" };
 
 const log = $("turns");
+const follower = new Follower(log);
 const elements = new Map(); // by turn, in the conversation's order
 let isAnswering = false;
 
@@ -22,7 +24,7 @@ function add(turn) {
 function update(turn, changes) {
   if (!elements.has(turn)) return;
   Object.assign(turn, changes);
-  followingEnd(log, () => elements.get(turn).draw());
+  follower.around(() => elements.get(turn).draw());
   save("turns", turns());
 }
 
@@ -40,7 +42,8 @@ function messagesUpTo(last) {
 async function answer(turn) {
   update(turn, { state: "writing" });
   const fields = { messages: messagesUpTo(turn) };
-  if (turn.schema) fields.response_format = { type: "json_schema", json_schema: { name: "reply", schema: turn.schema } };
+  const { schema } = turn;
+  if (schema) fields.response_format = { type: "json_schema", json_schema: { name: "reply", schema } };
   const { end, problem = "" } = await generate(views.chat, fields, ({ delta }) => {
     const thinking = turn.thinking + (delta.reasoning_content ?? "");
     update(turn, { thinking, answer: turn.answer + (delta.content ?? "") });
@@ -66,7 +69,7 @@ function send() {
   save("message", "");
   const turn = { question, ...UNANSWERED };
   add(turn);
-  log.scrollTop = log.scrollHeight;
+  follower.goToEnd();
   ask(turn);
 }
 
@@ -109,13 +112,6 @@ export function startChat() {
   for (const turn of load("turns", [])) {
     add(["waiting", "writing"].includes(turn.state) ? { ...turn, state: "interrupted" } : turn);
   }
-  // A hidden box cannot scroll, so this waits until the log is first laid out.
-  const firstLayout = new ResizeObserver(() => {
-    log.scrollTop = log.scrollHeight;
-    if (log.clientHeight) firstLayout.disconnect();
-  });
-  firstLayout.observe(log);
-
   $("chat-form").addEventListener("submit", (event) => {
     event.preventDefault();
     send();

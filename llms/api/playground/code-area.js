@@ -44,6 +44,8 @@ export class CodeArea extends EventTarget {
     root.addEventListener("mousedown", ({ button }) => (this.#isMouseDown = button === 0));
     for (const name of ["mouseup", "contextmenu", "blur"]) addEventListener(name, () => this.#releaseMouse());
     document.addEventListener("selectionchange", () => this.readSelection());
+    // As when the area is first shown, or a phone's keyboard opens.
+    new ResizeObserver(() => this.reveal()).observe(root);
   }
 
   get state() {
@@ -112,8 +114,8 @@ export class CodeArea extends EventTarget {
     if (inputType === "historyUndo") this.#goTo(this.#history.undo(), "move");
     else if (inputType === "historyRedo") this.#goTo(this.#history.redo(), "move");
     else if (inputType === "insertParagraph" || inputType === "insertLineBreak") this.edit(edits.breakLine, "typing");
-    else if (inputType === "deleteContentBackward") this.edit((state) => edits.deleteBackward(state, range), "deleting");
-    else if (inputType.startsWith("delete")) this.edit((state) => edits.replace(state, "", range), "deleting");
+    else if (inputType === "deleteContentBackward") this.edit((state) => edits.backspace(state, range), "deleting");
+    else if (inputType.startsWith("delete")) this.edit((state) => edits.replace(state, "", range));
     else if (inputType === "insertText") this.edit((state) => edits.replace(state, text, range), "typing");
     else if (inputType.startsWith("insert") && text) this.edit((state) => edits.replace(state, text, range));
   }
@@ -129,19 +131,19 @@ export class CodeArea extends EventTarget {
     const { focusNode, focusOffset } = getSelection();
     const caret = this.#lines.offsetOf(focusNode, focusOffset);
     const after = { text: this.#lines.readBack(), anchor: caret, head: caret };
-    if (after.text !== this.#state.text) this.#history.record(this.#state, after, "typing");
+    if (after.text !== this.#state.text) this.#history.record(this.#state, after, null);
     this.#goTo(after, "edit");
   }
 
   // With nothing in its own history, the browser sends no event for these keys.
   #undoByKey(event) {
-    if (!(event.ctrlKey || event.metaKey) || event.altKey || this.#isComposing) return;
+    const { key, code, ctrlKey, metaKey, altKey, shiftKey } = event;
+    if (!(ctrlKey || metaKey) || altKey || this.#isComposing) return;
     // On a keyboard without Latin letters, shortcuts go by the key's place.
-    const letter = /^\p{Script=Latin}$/u.test(event.key) ? event.key.toUpperCase() : event.code.replace("Key", "");
-    const isShortcut = /^\p{L}$/u.test(event.key) && (letter === "Z" || (letter === "Y" && event.ctrlKey));
-    if (!isShortcut) return;
+    const letter = /^[ -~]$/.test(key) ? key.toUpperCase() : code.replace("Key", "");
+    if (letter !== "Z" && !(letter === "Y" && ctrlKey)) return;
     event.preventDefault();
-    this.#goTo(letter === "Y" || event.shiftKey ? this.#history.redo() : this.#history.undo(), "move");
+    this.#goTo(letter === "Y" || shiftKey ? this.#history.redo() : this.#history.undo(), "move");
   }
 
   // The browser would copy the colours too.

@@ -15,7 +15,8 @@ export async function connect() {
     const paths = ["v1/models", "openapi.json", "playground/defaults.json"];
     const [models, description, defaults] = await Promise.all(paths.map((path) => fetchJson(path)));
     const body = description.paths["/v1/completions"].post.requestBody.content["application/json"].schema;
-    Object.assign(connection, { problem: "", needsKey: false, models: models.data, schemas: body.properties, defaults });
+    Object.assign(connection, { models: models.data, schemas: body.properties, defaults });
+    Object.assign(connection, { problem: "", needsKey: false });
     announce("connected");
   } catch (error) {
     loseConnection(error);

@@ -42,12 +42,9 @@ async function drawPrompt(exchange) {
     parts = ["The server did not turn the prompt's tokens into text."];
   }
   if (exchange !== drawn) return;
-  const total = count(promptIds.length, "token");
-  $("prompt-size").replaceChildren(
-    ...(usage
-      ? [`${total}: `, element("mark", "", `${cachedCount} from the cache`), `, ${promptIds.length - cachedCount} prefilled`]
-      : [`${total}. The request was stopped before it reported on the cache.`]),
-  );
+  const shares = [element("mark", "", `${cachedCount} from the cache`), `, ${promptIds.length - cachedCount} prefilled`];
+  const unknown = ["the request ended before it reported on the cache"];
+  $("prompt-size").replaceChildren(`${count(promptIds.length, "token")}: `, ...(usage ? shares : unknown));
   $("prompt-text").replaceChildren(...parts);
   $("prompt-text").scrollTop = $("prompt-text").scrollHeight;
 }

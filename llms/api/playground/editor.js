@@ -137,5 +137,4 @@ export function startEditor() {
   drawConfidence();
   draw();
   $("code").focus();
-  area.reveal();
 }

@@ -24,7 +24,7 @@ export function breakLine(state) {
 }
 
 // Within an indent of spaces, Backspace goes back a whole level.
-export function deleteBackward(state, range) {
+export function backspace(state, range) {
   const before = state.text.slice(lineStart(state.text, state.head), state.head);
   if (state.anchor !== state.head || !/^ +$/.test(before)) return replace(state, "", range);
   const { length } = indentUnit(state.text);

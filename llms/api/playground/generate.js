@@ -5,7 +5,12 @@ import { optionsOf } from "./options.js";
 import { announce } from "./page.js";
 import { fetchEvents } from "./server.js";
 
-const REPORTING = { stream: true, stream_options: { include_usage: true }, return_token_ids: true, return_passages: true };
+const REPORTING = {
+  stream: true,
+  stream_options: { include_usage: true },
+  return_token_ids: true,
+  return_passages: true,
+};
 
 // Calls `onChoice` with each streamed piece. The result's `end` is the finish reason, "stopped" or "failed".
 export async function generate(view, fields, onChoice) {

@@ -33,7 +33,7 @@ const SYNTAXES = [
 ];
 
 function kindOf(match, code) {
-  const [named] = Object.entries(match.groups).find(([, text]) => text !== undefined) ?? [];
+  const named = ["comment", "string", "number"].find((name) => match.groups[name]);
   if (named) return named;
   if (KEYWORDS.has(match[0])) return "keyword";
   return code[match.index + match[0].length] === "(" ? "call" : "";

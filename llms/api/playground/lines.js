@@ -14,7 +14,7 @@ function splitIntoLines(pieces) {
 }
 
 // An empty line needs the break to have a height.
-const buildLine = (pieces) => element("div", "", ...(pieces.length ? pieces.map(asNode) : [element("br")]));
+const contentOf = (pieces) => (pieces.length ? pieces.map(asNode) : [element("br")]);
 
 export class Lines {
   #root;
@@ -35,14 +35,25 @@ export class Lines {
     let sameAtEnd = 0;
     while (sameAtStart + sameAtEnd < shortest && before.at(-1 - sameAtEnd) === after.at(-1 - sameAtEnd)) sameAtEnd++;
 
+    this.#drawn = after;
+    if (before.length === after.length) {
+      // A new element would have the browser number all the lines again.
+      for (let index = sameAtStart; index < lines.length - sameAtEnd; index++) {
+        this.#root.children[index].replaceChildren(...contentOf(lines[index]));
+      }
+    } else {
+      this.#replaceBetween(sameAtStart, sameAtEnd, lines.slice(sameAtStart, lines.length - sameAtEnd));
+    }
+  }
+
+  #replaceBetween(keptAtStart, keptAtEnd, lines) {
     const changed = new Range();
-    changed.setStart(this.#root, sameAtStart);
-    changed.setEnd(this.#root, this.#root.childNodes.length - sameAtEnd);
+    changed.setStart(this.#root, keptAtStart);
+    changed.setEnd(this.#root, this.#root.childNodes.length - keptAtEnd);
     changed.deleteContents();
     const fresh = new DocumentFragment();
-    for (const pieces of lines.slice(sameAtStart, lines.length - sameAtEnd)) fresh.append(buildLine(pieces));
+    for (const pieces of lines) fresh.append(element("div", "", ...contentOf(pieces)));
     changed.insertNode(fresh);
-    this.#drawn = after;
   }
 
   // The text, after the browser has edited the elements itself. The next `draw` builds them all anew.

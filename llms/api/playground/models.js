@@ -1,5 +1,5 @@
 // The choice of model, and what is known about it.
-import { adviceFor, concernsConnection, connection, loseConnection } from "./connection.js";
+import { connection } from "./connection.js";
 import { $, announce, count, listen } from "./page.js";
 import { fetchJson } from "./server.js";
 import { load, save } from "./storage.js";
@@ -20,36 +20,32 @@ function drawMenu() {
   drawChoice();
 }
 
+function describe({ max_model_len, fill_in_the_middle, fim_format }) {
+  if (max_model_len === null) return "Not loaded yet";
+  return `${fill_in_the_middle ? `FIM: ${fim_format ?? "yes"}` : "No FIM"} · ${count(max_model_len, "token")}`;
+}
+
 function drawChoice() {
   const model = modelOf(shownView);
   if (!model) return;
   $("model").value = model.id;
+  $("model-facts").textContent = describe(model);
   $("no-fim").hidden = model.fill_in_the_middle !== false;
-  if (model.max_model_len === null) {
-    $("model-facts").textContent = "Loading…";
-    loadModel(model, shownView);
-  } else {
-    const format = model.fill_in_the_middle ? `FIM: ${model.fim_format ?? "yes"}` : "No FIM";
-    $("model-facts").textContent = `${format} · ${count(model.max_model_len, "token")}`;
-  }
 }
 
-// The list says little about a model that has never been loaded. Asking for it by name loads it.
-async function loadModel(model, view) {
-  try {
-    Object.assign(model, await fetchJson(`v1/models/${encodeURIComponent(model.id)}`));
-    drawChoice();
-  } catch (error) {
-    if (modelOf(shownView) === model) $("model-facts").textContent = "Not loaded";
-    if (concernsConnection(error)) loseConnection(error);
-    else if (modelOf(view) === model) view.failure = { message: adviceFor(error) };
-    announce("progress");
-  }
+// Little is known about a model until its first request has loaded it.
+async function learnAboutLoadedModel() {
+  const model = modelOf(shownView);
+  if (model?.max_model_len !== null || shownView.latest?.body.model !== model.id) return;
+  // A failure leaves the facts unknown, and the next request reports it.
+  Object.assign(model, await fetchJson(`v1/models/${encodeURIComponent(model.id)}`).catch(() => null));
+  drawChoice();
 }
 
 export function startModels() {
   listen(["connected"], drawMenu);
   listen(["view"], drawChoice);
+  listen(["view", "progress"], learnAboutLoadedModel);
   $("model").addEventListener("change", () => {
     chosenIds[shownView.name] = $("model").value;
     save("models", chosenIds);

@@ -9,7 +9,7 @@ export function parseOption(name, text, { anyOf: [kind] }) {
   if (kind.type === "string") return text;
   if (kind.type === "integer" || kind.type === "number") return parseNumber(text.trim(), kind);
   if (kind.type === "array") return parseJson(text, "Write a JSON list, such as [1, 2].");
-  return parseJson(text, 'Write a JSON object, such as {"word": 5}.');
+  return parseJson(text, "Write a JSON object, in braces.");
 }
 
 function parseNumber(text, { type, minimum = -Infinity, maximum = Infinity }) {

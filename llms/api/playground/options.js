@@ -7,7 +7,9 @@ import { shownView } from "./views.js";
 
 const COMMON = ["max_tokens", "temperature", "top_p", "top_k", "min_p", "repetition_penalty", "seed", "stop"];
 // The views set these themselves, or show only one choice.
-const LEFT_OUT = ["n", "best_of", "echo", "logprobs", "min_confidence", "return_token_ids", "return_passages"];
+const LEFT_OUT = [
+  "n", "best_of", "echo", "logprobs", "min_confidence", "response_format", "return_token_ids", "return_passages",
+];
 
 const typed = load("options", {}); // by view, then by option
 const fields = new Map();

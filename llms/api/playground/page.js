@@ -32,13 +32,6 @@ export function count(number, noun) {
   return `${number.toLocaleString("en")} ${noun}${number === 1 ? "" : "s"}`;
 }
 
-// Makes a change to a scrolling box, and follows its end unless the reader has scrolled away from there.
-export function followingEnd(box, change) {
-  const wasAtEnd = box.scrollHeight - box.scrollTop - box.clientHeight < 8;
-  change();
-  if (wasAtEnd) box.scrollTop = box.scrollHeight;
-}
-
 export async function copy(text, button) {
   if (navigator.clipboard) {
     await navigator.clipboard.writeText(text);

@@ -1,6 +1,7 @@
 // A completion coloured by probability, with each token's alternatives.
+import { Follower } from "./follower.js";
 import { generate } from "./generate.js";
-import { $, count, element, followingEnd } from "./page.js";
+import { $, count, element } from "./page.js";
 import { keepField } from "./storage.js";
 import { ScoredReply } from "./tokens.js";
 import { views } from "./views.js";
@@ -8,6 +9,7 @@ import { views } from "./views.js";
 const ALTERNATIVES = 5;
 
 const sheet = $("completion");
+const follower = new Follower(sheet);
 let pieces = [];
 let spans = [];
 let selected = -1;
@@ -17,7 +19,7 @@ const visible = (text) => text.replaceAll("\n", "↵").replaceAll("\t", "⇥").r
 
 function percent(probability) {
   const share = 100 * probability;
-  return `${share >= 10 ? share.toFixed(1) : share < 0.001 ? share.toExponential(2) : share.toPrecision(3)}%`;
+  return `${share < 0.001 ? share.toExponential(2) : share.toPrecision(3)}%`;
 }
 
 async function complete() {
@@ -29,11 +31,11 @@ async function complete() {
   select(-1);
   $("least-likely").disabled = true;
   sheet.replaceChildren(element("span", "given", prompt));
-  sheet.scrollTop = sheet.scrollHeight;
+  follower.goToEnd();
   await generate(views.probabilities, { prompt, logprobs: ALTERNATIVES }, (choice) => {
     reply.add(choice);
     pieces = reply.pieces;
-    followingEnd(sheet, drawNewPieces);
+    follower.around(drawNewPieces);
     $("least-likely").disabled = pieces.length === 0;
   });
 }
@@ -44,8 +46,8 @@ function drawNewPieces() {
     spans[index] ??= sheet.appendChild(buildSpan(index));
     const { text, probability, tokens } = pieces[index];
     // The style sheet marks line breaks and tokens without text, which would have no width.
-    const parts = text.split(/(?=\n)/).flatMap((part) => (part[0] === "\n" ? [element("span", "break"), part] : [part]));
-    spans[index].replaceChildren(...parts);
+    const [first, ...later] = text.split("\n");
+    spans[index].replaceChildren(first, ...later.flatMap((line) => [element("span", "break"), `\n${line}`]));
     spans[index].dataset.unwritten = text ? "" : visible(tokens.map((token) => token.spelling).join(""));
     spans[index].style.setProperty("--probability", probability.toFixed(3));
   }
@@ -81,8 +83,9 @@ function select(index) {
     $("token-note").textContent = `The product of ${count(tokens.length, "token")}`;
     $("alternatives").replaceChildren(...tokens.map((token) => buildBar(token, false)));
   } else {
-    $("token-note").textContent = "The likeliest tokens here";
-    $("alternatives").replaceChildren(...first.alternatives.map((each) => buildBar(each, each.spelling === first.spelling)));
+    $("token-note").textContent = "Its probability, and the best alternatives";
+    const bars = first.alternatives.map((each) => buildBar(each, each.spelling === first.spelling));
+    $("alternatives").replaceChildren(...bars);
   }
 }
 

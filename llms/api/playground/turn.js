@@ -23,7 +23,8 @@ export class TurnElement {
     this.#turn = turn;
     this.#retry.addEventListener("click", onRetry);
     const ending = element("div", "ending", this.#mark, this.#retry);
-    this.root = element("article", "turn", element("p", "question", turn.question), this.#thinking, this.#answer, ending);
+    const question = element("p", "question", turn.question);
+    this.root = element("article", "turn", question, this.#thinking, this.#answer, ending);
     this.draw();
   }
 
