@@ -21,8 +21,8 @@ function drawMenu() {
 }
 
 function describe({ max_model_len, fill_in_the_middle, fim_format }) {
-  if (max_model_len === null) return "Not loaded yet";
-  return `${fill_in_the_middle ? `FIM: ${fim_format ?? "yes"}` : "No FIM"} · ${count(max_model_len, "token")}`;
+  const format = fill_in_the_middle ? `FIM: ${fim_format ?? "yes"}` : "No FIM";
+  return max_model_len ? `${format} · ${count(max_model_len, "token")}` : format;
 }
 
 function drawChoice() {
@@ -33,11 +33,11 @@ function drawChoice() {
   $("no-fim").hidden = model.fill_in_the_middle !== false;
 }
 
-// Little is known about a model until its first request has loaded it.
+// A model's facts are certain only once its first request has loaded it.
 async function learnAboutLoadedModel() {
   const model = modelOf(shownView);
-  if (model?.max_model_len !== null || shownView.latest?.body.model !== model.id) return;
-  // A failure leaves the facts unknown, and the next request reports it.
+  if (model?.loaded !== false || shownView.latest?.body.model !== model.id) return;
+  // After a failure the old facts stay, and the next request reports it.
   Object.assign(model, await fetchJson(`v1/models/${encodeURIComponent(model.id)}`).catch(() => null));
   drawChoice();
 }
