@@ -5,7 +5,7 @@ from pathlib import Path
 
 import bentoml
 
-from llms import GPT2, Qwen2, StarCoder, TextFilter
+from llms import GPT2, Qwen2, TextFilter
 from tests.support.forcing import force_next
 
 
@@ -63,16 +63,6 @@ class Reciting(Qwen2):
 class OwnGenerate(GPT2):
     def generate(self, prompt, **options):
         return [f"<{text}>" for text in super().generate(prompt, **options)]
-
-
-class Scripting(TextFilter):
-    def feed(self, text):
-        return "<script>document.title='ran'</script>"
-
-
-class WritesScripts(StarCoder):
-    def postprocess(self, options):
-        return Scripting()
 
 
 class Dying(GPT2):
