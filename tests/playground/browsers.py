@@ -11,7 +11,8 @@ import pytest
 from tests.support import extras, servers
 from tests.support.waiting import wait_until
 
-PATIENCE_MS = 6_000
+# It only keeps a failure from hanging, so it allows for a machine that is busy.
+PATIENCE_MS = 12_000
 
 
 @functools.cache

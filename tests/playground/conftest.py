@@ -10,6 +10,12 @@ THINKING_TEMPLATE = (
     "{% for message in messages %}{{ message.role }}: {{ message.content.split('</think>')[-1] }}\n{% endfor %}"
     "assistant: "
 )
+MODEL_TABLE = """
+[[models]]
+name = "{name}"
+model = "{path}"
+family = "tests.playground.script:Scripted"
+"""
 
 
 @pytest.fixture(scope="package")
@@ -21,11 +27,13 @@ def chromium():
 
 @pytest.fixture(scope="package")
 def folder(tmp_path_factory):
-    """Has a model with markers for filling in the middle, one without, and a repository."""
+    """Has a model with FIM markers, a chat model without them, and a repository."""
     folder = tmp_path_factory.mktemp("playground")
     checkpoints.build("qwen2", folder / "coder", max_position_embeddings=4096)
-    checkpoints.build("qwen2", folder / "plain", vocabularies.byte_level(), max_position_embeddings=2048)
-    (folder / "coder" / "chat_template.jinja").write_text(THINKING_TEMPLATE)
+    checkpoints.build("qwen2", folder / "talker", vocabularies.byte_level(), max_position_embeddings=2048)
+    (folder / "talker" / "chat_template.jinja").write_text(THINKING_TEMPLATE)
+    tables = (MODEL_TABLE.format(name=name, path=folder / name) for name in ("coder", "talker"))
+    (folder / "models.toml").write_text("".join(tables))
     projects.write_files(folder / "project", {"shapes.py": projects.SHAPES})
     Script(folder / "script.json").say("")
     return folder
@@ -33,16 +41,16 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="package")
 def serve(folder):
-    def serve(*arguments, **variables):
+    def serve(*flags, **variables):
         env = {"PLAYGROUND_SCRIPT": str(folder / "script.json"), **variables}
-        return servers.tabstop(folder / "coder", *arguments, "--family", "tests.playground.script:Scripted", env=env)
+        return servers.tabstop("--config", folder / "models.toml", *flags, env=env)
 
     return serve
 
 
 @pytest.fixture(scope="package")
 def scripted_server(folder, serve):
-    with serve(folder / "plain", "--repository", folder / "project", TABSTOP_TOP_K="250") as server:
+    with serve("--repository", folder / "project", TABSTOP_TOP_K="250") as server:
         yield server
 
 

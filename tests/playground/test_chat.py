@@ -109,8 +109,17 @@ def test_thinking_is_folded_away(user, script, answers):
     expect(user.page.get_by_text("Let me see.")).to_be_visible()
 
 
+def test_a_model_may_think_before_a_reply_that_follows_a_schema(user, script, answers):
+    reply = '{"language": "C", "compiled": true}'
+    script.say(f"<think>\nLet me see.\n</think>\n\n{reply}")
+    user.field("Follow a JSON schema").check()
+    user.send("Describe C.")
+    expect(answers.locator("pre")).to_have_text(reply)
+    expect(user.page.locator(".thinking p")).to_have_text("Let me see.")
+
+
 def test_a_reply_follows_a_schema_and_a_wrong_schema_is_named(user, script, answers):
-    script.say(None)
+    script.say("Prose, which only the schema keeps the model from writing.")
     problem = user.page.locator("#schema-problem")
     user.field("Follow a JSON schema").check()
     user.field("Schema").fill("{oops")

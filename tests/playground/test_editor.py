@@ -153,8 +153,9 @@ def test_an_input_method_composes_beside_a_suggestion(user, script, code):
     input_method.send("Input.insertText", {"text": "日本"})
     user.keyboard.type("!")
     assert user.text == code + "日本!"
-    user.keyboard.press("Control+z")
-    assert user.text == code
+    for undone in (code + "日本", code):
+        user.keyboard.press("Control+z")
+        assert user.text == undone
 
 
 def test_the_confidence_slider_withholds_what_the_model_doubts(user, script):

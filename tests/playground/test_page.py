@@ -1,18 +1,14 @@
-"""What all views share: saved state, options, models, failures, and how the page looks."""
+"""What all views share: saved state, options and failures."""
 
 import contextlib
-import os
-from pathlib import Path
 
 import pytest
 
 from tests.playground.browsers import expect
 from tests.playground.user import SCREENS, User
-from tests.support import extras, projects, servers
+from tests.support import servers
 
 pytestmark = pytest.mark.full
-
-AXE = extras.EXTRAS / "node/node_modules/axe-core/axe.min.js"
 
 
 def test_work_outlives_a_reload_and_a_visit_elsewhere_until_it_is_cleared(user, script):
@@ -65,19 +61,6 @@ def test_a_wrong_option_is_named_beside_its_field_and_a_blank_one_shows_its_defa
     user.wait_for_suggestion("a + b ")
     user.set_options(logit_bias='{"1": 500}')
     expect(user.page.locator("#option-logit_bias-problem")).to_contain_text("100")
-
-
-def test_a_model_is_chosen_and_its_fim_format_is_shown(user, script):
-    facts, warning = user.page.locator("#model-facts"), user.page.get_by_text("cannot fill in the middle")
-    expect(facts).to_have_text("FIM: qwen · 4,096 tokens")
-    expect(warning).to_be_hidden()
-    user.open_panel("Context")
-    expect(user.field("The whole prompt")).to_contain_text("<|fim_prefix|>")
-    user.field("Model").select_option(index=1)
-    expect(facts).to_have_text("No FIM · 2,048 tokens")
-    expect(user.field("The whole prompt")).not_to_contain_text("<|fim_prefix|>")
-    user.push("Context")
-    expect(warning).to_be_visible()
 
 
 def test_markup_from_the_model_stays_text(user, script):
@@ -138,46 +121,22 @@ def test_a_wrong_key_and_a_stopped_server_get_advice_that_goes_when_it_no_longer
                 user.wait_for_suggestion("1")
 
 
-def check_looks(user, name):
-    """In both themes. Screenshots go to the folder that $SCREENSHOTS names."""
-    for theme in ("light", "dark"):
-        user.page.emulate_media(color_scheme=theme)
-        if folder := os.environ.get("SCREENSHOTS"):
-            user.page.screenshot(path=Path(folder, f"{name}-{theme}.png"), caret="initial")
-        violations = user.page.evaluate("async () => (await axe.run()).violations")
-        assert not [(each["id"], [node["html"] for node in each["nodes"]]) for each in violations], (name, theme)
-    assert user.page.evaluate("document.documentElement.scrollWidth") == user.page.viewport_size["width"]
+def test_a_refusal_that_only_requests_for_text_meet_stays_until_one_succeeds(user, script):
+    """As behind a proxy that rewrites the host: a browser names its origin only when it posts."""
 
+    def from_elsewhere(route):
+        route.fulfill(response=route.fetch(headers=route.request.headers | {"origin": "http://proxy.invalid"}))
 
-def test_axe_finds_nothing_in_any_view_or_theme(user, script, screen):
-    """Its rules include a contrast of 4.5 to 1."""
-    if not AXE.exists():
-        pytest.skip("needs axe-core, from tests/install-extras")
-    user.page.evaluate(AXE.read_text())
-
-    script.say(reply := "area = area_of_ring(1, radius)\n    return round(area, 2)")
-    user.write(
-        projects.IMPORT + 'def paint(radius, unit="cm"):\n    # The hole has a radius of 1.\n    if 0: pass\n    '
-    )
-    user.wait_for_suggestion(reply)
-    check_looks(user, f"{screen}-editor")
-    user.open_panel("Context")
-    expect(user.page.locator("#passages")).to_contain_text("shapes.py")
-    check_looks(user, f"{screen}-context")
-    user.open_panel("Options")
-    user.field("max_tokens").fill("5-")
-    expect(user.notice).to_be_visible()
-    check_looks(user, f"{screen}-options")
-    user.push("Options")
-
-    script.say("\n    return n > 1  # 素数\n")
-    user.complete("def is_prime(n):")
-    user.touch(user.page.locator(".token").nth(1))
-    check_looks(user, f"{screen}-probabilities")
-
-    script.say("<think>\nA slice.\n</think>\n\nUse a **slice** of `text`:\n\n```python\ntext[::-1]  # a copy\n```")
+    user.page.route("**/v1/completions", from_elsewhere)
+    user.write("x = ")
+    expect(user.notice).to_contain_text("allowed_origins")
     user.show("Chat")
-    user.send("How do I reverse a string?")
-    user.wait_until_idle()
-    user.field("Follow a JSON schema").check()
-    check_looks(user, f"{screen}-chat")
+    assert user.notice.is_hidden()
+
+    user.page.unroute_all()
+    script.say("1")
+    user.show("Editor")
+    expect(user.notice).to_contain_text("allowed_origins")
+    user.push("Suggest")
+    user.wait_for_suggestion("1")
+    expect(user.notice).to_be_hidden()

@@ -24,6 +24,7 @@ class User:
         self.keyboard = self.page.keyboard
         self.code, self.ghost = self.field("Code"), self.page.locator(".ghost")
         self.notice = self.page.get_by_role("alert")
+        self.model = self.field("Model").locator("option:checked")
         self._errors, self._fetched = [], []
         self.page.on("pageerror", lambda error: self._errors.append(error))
         self.page.on("request", lambda request: self._fetched.append(request.url))

@@ -24,7 +24,7 @@ export async function connect() {
 }
 
 // Such a failure would meet any request, whatever was in it.
-export const concernsConnection = ({ status }) => [...AWAY, 401, 403].includes(status);
+export const concernsConnection = ({ status }) => [...AWAY, 401].includes(status);
 
 export function loseConnection(error) {
   connection.problem = adviceFor(error);

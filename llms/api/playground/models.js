@@ -1,6 +1,6 @@
 // The choice of model, and what is known about it.
 import { connection } from "./connection.js";
-import { $, announce, count, listen } from "./page.js";
+import { $, announce, count, listen, setText } from "./page.js";
 import { fetchJson } from "./server.js";
 import { load, save } from "./storage.js";
 import { shownView, views } from "./views.js";
@@ -29,14 +29,14 @@ function drawChoice() {
   const model = modelOf(shownView);
   if (!model) return;
   $("model").value = model.id;
-  $("model-facts").textContent = describe(model);
-  $("no-fim").hidden = model.fill_in_the_middle !== false;
+  setText($("model-facts"), shownView.running && !model.loaded ? "Loading the model…" : describe(model));
+  $("no-fim").hidden = model.fill_in_the_middle;
 }
 
 // A model's facts are certain only once its first request has loaded it.
 async function learnAboutLoadedModel() {
   const model = modelOf(shownView);
-  if (model?.loaded !== false || shownView.latest?.body.model !== model.id) return;
+  if (!model || model.loaded || shownView.latest?.body.model !== model.id) return;
   // After a failure the old facts stay, and the next request reports it.
   Object.assign(model, await fetchJson(`v1/models/${encodeURIComponent(model.id)}`).catch(() => null));
   drawChoice();
@@ -44,7 +44,7 @@ async function learnAboutLoadedModel() {
 
 export function startModels() {
   listen(["connected"], drawMenu);
-  listen(["view"], drawChoice);
+  listen(["view", "progress"], drawChoice);
   listen(["view", "progress"], learnAboutLoadedModel);
   $("model").addEventListener("change", () => {
     chosenIds[shownView.name] = $("model").value;
