@@ -12,7 +12,7 @@ from tests.support import extras, servers
 from tests.support.waiting import wait_until
 
 # It only keeps a failure from hanging, so it allows for a machine that is busy.
-PATIENCE_MS = 12_000
+PATIENCE_MS = 60_000
 
 
 @functools.cache

@@ -12,7 +12,7 @@ THINKING_TEMPLATE = (
 )
 MODEL_TABLE = """
 [[models]]
-name = "{name}"
+name = "team/{name}"
 model = "{path}"
 family = "tests.playground.script:Scripted"
 """

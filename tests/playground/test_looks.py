@@ -30,15 +30,14 @@ def test_axe_finds_nothing_in_any_view_or_theme(user, script, screen):
     user.page.evaluate(AXE.read_text())
 
     script.say(reply := "area = area_of_ring(1, radius)\n    return round(area, 2)")
-    user.write(
-        projects.IMPORT + 'def paint(radius, unit="cm"):\n    # The hole has a radius of 1.\n    if 0: pass\n    '
-    )
+    user.write(projects.IMPORT + 'def paint(radius, unit="cm"):\n    # The hole has a radius of 1.\n    ')
     user.wait_for_suggestion(reply)
     check_looks(user, f"{screen}-editor")
     user.open_panel("Context")
     expect(user.page.locator("#passages")).to_contain_text("shapes.py")
     check_looks(user, f"{screen}-context")
     user.open_panel("Options")
+    user.touch(user.page.get_by_text("More options"))
     user.field("max_tokens").fill("5-")
     expect(user.notice).to_be_visible()
     check_looks(user, f"{screen}-options")

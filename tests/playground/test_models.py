@@ -32,9 +32,10 @@ def test_the_chosen_model_gets_the_code_in_its_own_format(user, facts):
 
 
 def test_chat_starts_with_the_model_for_chat_and_each_view_keeps_its_choice(user):
-    expect(user.model).to_contain_text("coder")
+    expect(user.field("Model").locator("option")).to_have_text(["coder", "talker"])
+    expect(user.model).to_have_text("coder")
     user.show("Chat")
-    expect(user.model).to_contain_text("talker")
+    expect(user.model).to_have_text("talker")
     user.send("Hi.")
     user.open_panel("Context")
     expect(user.field("The whole prompt")).to_have_text("user: Hi. assistant:")
@@ -45,12 +46,12 @@ def test_chat_starts_with_the_model_for_chat_and_each_view_keeps_its_choice(user
     user.page.reload()
     for view, model in {"Editor": "coder", "Probabilities": "talker", "Chat": "coder"}.items():
         user.show(view)
-        expect(user.model).to_contain_text(model)
+        expect(user.model).to_have_text(model)
 
 
 def test_a_model_that_has_to_be_loaded_says_so_until_it_answers(user, script, scripted_server, facts):
-    scripted_server.post("/api/generate", {"model": "talker", "keep_alive": 0})
-    wait_until(lambda: not user.page.request.get(f"{user.url}/v1/models/talker").json()["loaded"])
+    scripted_server.post("/api/generate", {"model": "team/talker", "keep_alive": 0})
+    wait_until(lambda: not user.page.request.get(f"{user.url}/v1/models/team/talker").json()["loaded"])
     user.show("Chat")
     user.page.reload()
     expect(facts).to_have_text("No FIM · 2,048 tokens")

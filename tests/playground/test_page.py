@@ -100,6 +100,7 @@ def test_a_wrong_key_and_a_stopped_server_get_advice_that_goes_when_it_no_longer
                 enter_key(user, "open-sesame")
                 user.wait_for_suggestion("1")
                 expect(user.notice).to_be_hidden()
+                expect(user.code).to_be_focused()
                 assert "open-sesame" not in user.page.evaluate("JSON.stringify(localStorage)")
 
         for user in users:

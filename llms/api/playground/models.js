@@ -14,8 +14,15 @@ export function modelOf(view) {
   return chosen ?? forChat ?? models[0];
 }
 
+// A phone has room for only the start of a name, so the owner is left out unless it tells two models apart.
+function labelOf({ id }) {
+  const withoutOwner = (name) => name.split("/").pop();
+  const namesakes = connection.models.filter((model) => withoutOwner(model.id) === withoutOwner(id));
+  return namesakes.length > 1 ? id : withoutOwner(id);
+}
+
 function drawMenu() {
-  $("model").replaceChildren(...connection.models.map((model) => new Option(model.id)));
+  $("model").replaceChildren(...connection.models.map((model) => new Option(labelOf(model), model.id)));
   $("model").disabled = false;
   drawChoice();
 }
@@ -28,7 +35,7 @@ function describe({ max_model_len, fill_in_the_middle, fim_format }) {
 function drawChoice() {
   const model = modelOf(shownView);
   if (!model) return;
-  $("model").value = model.id;
+  $("model").value = $("model").title = model.id;
   setText($("model-facts"), shownView.running && !model.loaded ? "Loading the model…" : describe(model));
   $("no-fim").hidden = model.fill_in_the_middle;
 }

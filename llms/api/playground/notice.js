@@ -14,12 +14,16 @@ function draw() {
   setText($("problem"), problem);
 }
 
+async function submitKey(event) {
+  event.preventDefault();
+  setKey($("key").value.trim());
+  $("key").value = "";
+  await connect();
+  // The form has gone, and the focus would go with it.
+  if (!connection.needsKey) $(shownView.name).querySelector("#code, .ask textarea").focus();
+}
+
 export function startNotice() {
   listen(["connected", "disconnected", "view", "progress", "options", "saved"], draw);
-  $("key-form").addEventListener("submit", (event) => {
-    event.preventDefault();
-    setKey($("key").value.trim());
-    $("key").value = "";
-    connect();
-  });
+  $("key-form").addEventListener("submit", submitKey);
 }
