@@ -5,6 +5,7 @@ from tests.playground.script import Script
 from tests.playground.user import SCREENS, User
 from tests.support import checkpoints, projects, servers, vocabularies
 
+MODELS = ("coder", "talker")  # the first is the default, and the last is for chat
 # The server takes a model for one that thinks if its template knows the markers.
 THINKING_TEMPLATE = (
     "{% for message in messages %}{{ message.role }}: {{ message.content.split('</think>')[-1] }}\n{% endfor %}"
@@ -31,8 +32,9 @@ def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("playground")
     checkpoints.build("qwen2", folder / "coder", max_position_embeddings=4096)
     checkpoints.build("qwen2", folder / "talker", vocabularies.byte_level(), max_position_embeddings=2048)
-    (folder / "talker" / "chat_template.jinja").write_text(THINKING_TEMPLATE)
-    tables = (MODEL_TABLE.format(name=name, path=folder / name) for name in ("coder", "talker"))
+    for name in MODELS:
+        (folder / name / "chat_template.jinja").write_text(f"{name}\n{THINKING_TEMPLATE}")
+    tables = (MODEL_TABLE.format(name=name, path=folder / name) for name in MODELS)
     (folder / "models.toml").write_text("".join(tables))
     projects.write_files(folder / "project", {"shapes.py": projects.SHAPES})
     Script(folder / "script.json").say("")

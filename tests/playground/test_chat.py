@@ -12,6 +12,7 @@ REPLY = "First one thing, and then quite another."
 @pytest.fixture
 def user(user):
     user.show("Chat")
+    user.field("Model").select_option(label="coder")
     return user
 
 

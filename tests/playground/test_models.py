@@ -23,7 +23,7 @@ def test_the_chosen_model_gets_the_code_in_its_own_format(user, facts):
     user.open_panel("Context")
     expect(prompt).to_contain_text("<|fim_suffix|>\nafter = 2")
 
-    user.field("Model").select_option(index=1)
+    user.field("Model").select_option(label="talker")
     expect(facts).to_have_text("No FIM · 2,048 tokens")
     expect(prompt).not_to_contain_text("after")
     expect(prompt).to_contain_text("before")
@@ -38,11 +38,13 @@ def test_chat_starts_with_the_model_for_chat_and_each_view_keeps_its_choice(user
     expect(user.model).to_have_text("talker")
     user.send("Hi.")
     user.open_panel("Context")
-    expect(user.field("The whole prompt")).to_have_text("user: Hi. assistant:")
+    expect(user.field("The whole prompt")).to_have_text("talker user: Hi. assistant:")
 
-    user.field("Model").select_option(index=0)
+    user.field("Model").select_option(label="coder")
+    user.send("And you?")
+    expect(user.field("The whole prompt")).to_contain_text("coder user: Hi.")
     user.show("Probabilities")
-    user.field("Model").select_option(index=1)
+    user.field("Model").select_option(label="talker")
     user.page.reload()
     for view, model in {"Editor": "coder", "Probabilities": "talker", "Chat": "coder"}.items():
         user.show(view)
