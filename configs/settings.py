@@ -52,6 +52,7 @@ class Settings:
         32.0, "Disk for packed weights, with which a later start is quick; 0 keeps none.", 0, 2**20
     )
     cuda_graphs: bool = field(True, "On an NVIDIA GPU, replay small steps as CUDA graphs.")
+    attention_kernel: bool = field(True, "On an NVIDIA GPU, read the KV cache in place with a Triton kernel.")
     tensor_parallel: int = field(1, "The number of processes that share the model, each with its own device.", 1, 64)
     offload: str | None = field(None, "A folder for the weights that do not fit in memory.", path=True)
     max_time: float | None = field(None, "Seconds after which any reply ends.", 0)

@@ -15,8 +15,8 @@ from llms.chat.rules import Rules
 
 _PARAMETER = re.compile(r"\s*<parameter=([^>\n]*)>\n?(.*?)\n?</parameter>(?=\s*(?:<parameter=|</function>))", re.DOTALL)
 _END = re.compile(r"\s*</function>")
-# llguidance gives up on a bare string with much larger bounds.
-_LONGEST_BOUND = 1000
+# llguidance gives up on a bare string with a large least length, or with both bounds.
+_LARGEST_MIN_LENGTH = 8
 _DEFINITIONS = ("$defs", "definitions")
 _ANNOTATIONS = {"title", "description", "default", "examples", "deprecated", "$schema", "$comment"}
 _JSON_TYPES = {
@@ -90,11 +90,13 @@ def _value_rule(rules: Rules, own: Schema, root: Schema) -> str:
 
 
 def _bare_string_rule(rules: Rules, string: _BareString, closing: str) -> str:
-    if not string.shortest and string.longest is None:
-        return rules.text_up_to("</parameter>")
-    lengths = f"{string.shortest},{'' if string.longest is None else string.longest}"
-    value = rf"/(?s:.{{{lengths}}})/ & ~/(?s:.*)<\/parameter>(?s:.*)/" + (' | "null"' if string.may_be_null else "")
-    return rules.lark(f"start: VALUE\nVALUE: ({value}) {rules.text(closing)}")
+    end, or_null = rules.text(closing), ' | "null"' if string.may_be_null else ""
+    if string.longest is not None:
+        return rules.lark(f"start: value\nvalue[lazy]: (/(?s:.{{0,{string.longest}}})/{or_null}) {end}")
+    if string.shortest:  # the closing tag must not count towards the length
+        value = rf"/(?s:.{{{string.shortest},}})/ & ~/(?s:.*)<\/parameter>(?s:.*)/"
+        return rules.lark(f"start: VALUE\nVALUE: ({value}{or_null}) {end}")
+    return rules.text_up_to("</parameter>")
 
 
 def _typed(text: str, own: Schema, root: Schema, is_quoted: bool) -> Any:
@@ -122,7 +124,7 @@ def _keywords(schema: Schema) -> dict[str, Any]:
 
 
 def _bare_string(schema: Schema) -> _BareString | None:
-    """None if the schema asks more of a string than a length, or allows anything else but null."""
+    """None if the schema asks more of a string than one bound on its length, or allows anything else but null."""
     keywords, may_be_null = _keywords(schema), False
     match keywords:
         case {"anyOf": [dict(string), {"type": "null"}] | [{"type": "null"}, dict(string)], **others} if not others:
@@ -130,8 +132,8 @@ def _bare_string(schema: Schema) -> _BareString | None:
         case {"type": ["string", "null"] | ["null", "string"]}:
             keywords, may_be_null = keywords | {"type": "string"}, True
     shortest, longest = keywords.pop("minLength", 0), keywords.pop("maxLength", None)
-    has_lengths = all(type(each) is int and each <= _LONGEST_BOUND for each in (shortest, longest or 0))
-    return _BareString(shortest, longest, may_be_null) if has_lengths and keywords == {"type": "string"} else None
+    is_simple = shortest in range(_LARGEST_MIN_LENGTH + 1) if longest is None else not shortest and type(longest) is int
+    return _BareString(int(shortest), longest, may_be_null) if is_simple and keywords == {"type": "string"} else None
 
 
 def _words(schema: Schema) -> list[str]:

@@ -24,8 +24,8 @@ def read(request: Request, width: int | None) -> Embeddings | None:
     if width is None:
         raise InvalidValueError(f"This model's backend does not take {_NAME}.", _NAME)
     _refuse_what_needs_text(request)
-    if hasattr(given, "detach") and given.is_floating_point():  # a tensor, told without importing torch
-        given = given.detach().float().cpu().numpy()
+    if hasattr(given, "detach") and given.is_floating_point() and not given.is_meta:  # told without importing torch
+        given = given.detach().to_dense().float().cpu().numpy()
     if not (isinstance(given, np.ndarray) and given.dtype.kind == "f"):
         raise InvalidValueError(f"{_NAME} must be a tensor or an array of floats.", _NAME)
     rows = given[0] if given.ndim == 3 and len(given) == 1 else given

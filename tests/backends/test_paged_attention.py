@@ -59,7 +59,7 @@ def plain_kernel(queries, cache, index, scale, window):
 
 def use_kernel(monkeypatch, attend):
     monkeypatch.setenv("TRITON_INTERPRET", "1")
-    monkeypatch.setattr(Kernel, "load", lambda _: Kernel(attend, 8))
+    monkeypatch.setattr(Kernel, "load", lambda _: Kernel(attend, 8, 1024))
 
 
 def fail_to_compile(*_):
@@ -82,6 +82,12 @@ def test_a_kernel_that_fails_its_trial_is_left_out_with_a_line_in_the_log(tiny, 
         torch.testing.assert_close(all_logits(llm.backend, IDS), expected, atol=1e-4, rtol=0)
     assert "Attention copies its pages" in caplog.text
     assert reason in caplog.text
+
+
+def test_a_setting_turns_the_kernel_off_before_it_is_tried(tiny, monkeypatch, caplog):
+    use_kernel(monkeypatch, fail_to_compile)
+    with LLM.from_pretrained(tiny("qwen2"), **SETTINGS, attention_kernel=False) as llm:
+        assert (llm.backend.kernel, "failed a trial" in caplog.text) == (None, False)
 
 
 class NeverReplaying:

@@ -71,7 +71,8 @@ def test_a_strict_tool_is_held_to_its_schema_where_the_model_chooses_to_call(spe
 @pytest.mark.parametrize(
     "string",
     [
-        {"type": "string", "minLength": 1, "maxLength": 1000},
+        {"type": "string", "minLength": 1},
+        {"type": "string", "maxLength": 100_000},
         {"type": ["string", "null"]},
         {"anyOf": [{"type": "string", "maxLength": 20}, {"type": "null"}], "default": None},
     ],

@@ -12,7 +12,7 @@ from llms.backends.pytorch.attention import AttentionShape, Pages
 from llms.backends.pytorch.in_place import InPlaceBatch, Kernel
 
 # compute capability, heads, key heads, a head's size, number type
-CASES = [(90, 28, 4, 128, torch.bfloat16), (80, 14, 2, 64, torch.float16), (86, 6, 2, 10, torch.float32)]
+CASES = [(90, 28, 4, 128, torch.bfloat16), (80, 8, 1, 256, torch.float16), (86, 6, 2, 10, torch.float32)]
 
 run, needs = triton.JITFunction.run, {}
 
@@ -30,6 +30,7 @@ for capability, heads, key_heads, size, dtype in CASES:
     triton.runtime.driver.set_active(driver)
     pages, queries = Pages(1), torch.zeros(1, heads, size, dtype=dtype)
     kernel = Kernel.load([AttentionShape(heads, key_heads, size, None, dtype, queries.device)])
-    batch = InPlaceBatch.of(pages, kernel, [Span(0, [0], 0, [0])])
-    batch.attend(queries, pages.layer(0, queries[:, :key_heads]), 0.1, None)
+    for spare_tiles in (0, kernel.enough_programs):  # with keys split, and not
+        batch = InPlaceBatch.of(pages, kernel, [Span(0, [0], 0, [0])], spare_tiles)
+        batch.attend(queries, pages.layer(0, queries[:, :key_heads]), 0.1, None)
 print(json.dumps(needs))

@@ -11,10 +11,10 @@ import torch
 from numpy.typing import NDArray
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from configs.errors import GenerationError
 from configs.settings import Settings
 from llms.backends import resources
 from llms.backends.base import Backend, Output, Span
+from llms.backends.pytorch.devices import out_of_memory
 from llms.backends.pytorch.linear import use_native_linears
 from llms.backends.pytorch.transfers import upload
 
@@ -54,9 +54,9 @@ class DeviceModel:
     def ids(self, values: Sequence[int]) -> torch.Tensor:
         return upload(np.array([values], np.int64), self._input_device)
 
-    def rows(self, places: Sequence[int]) -> torch.Tensor:
-        """An index into the last hidden states. One on the host suits any device, but has to wait for it."""
-        return self.ids(places)[0] if self._is_in_one_place else torch.tensor(places)
+    def rows(self, places: Sequence[int]) -> torch.Tensor | list[int]:
+        """An index into the last hidden states. accelerate would move a tensor to the first device, not the last."""
+        return self.ids(places)[0] if self._is_in_one_place else list(places)
 
     def close(self) -> None:
         self._hook.remove()  # or a cycle keeps the weights until the next collection
@@ -92,9 +92,7 @@ class TorchBackend(Backend):
             hidden = output.hidden if any(span.wants_hidden for span in spans) else None
             return Output(output.logits.float(), None if hidden is None else hidden.float())
         except (torch.OutOfMemoryError, MemoryError):
-            raise GenerationError(
-                f"The {self.device} ran out of memory; shorten the request, or lower cache_mb."
-            ) from None
+            raise out_of_memory(self.device) from None
 
     def close(self) -> None:
         self._device_model.close()

@@ -7,7 +7,7 @@ import logging
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from configs.errors import ModelError
+from configs.errors import GenerationError, ModelError
 from llms.backends import resources
 
 if TYPE_CHECKING:
@@ -86,3 +86,7 @@ def free_memory(device: torch.device) -> int:
     module = torch.get_device_module(device)
     module.empty_cache()
     return int(module.mem_get_info(device)[0])
+
+
+def out_of_memory(device: str) -> GenerationError:
+    return GenerationError(f"The {device} ran out of memory; shorten the request, or lower cache_mb.")

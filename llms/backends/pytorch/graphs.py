@@ -54,7 +54,11 @@ class Recorder:
     def record(self, forward: Callable[[], Output]) -> Recording:
         forward()  # libraries set themselves up on a first call, which cannot be recorded
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, self._memory, capture_error_mode="thread_local"):
+        # After a capture that fails, torch would leave this thread on the capture's stream.
+        with (
+            torch.cuda.stream(torch.cuda.current_stream()),
+            torch.cuda.graph(graph, self._memory, capture_error_mode="thread_local"),
+        ):
             output = forward()
         return Recording(graph.replay, output)
 
@@ -108,22 +112,24 @@ class Graphs:
         return Output(logits[0], self._device_model.last_hidden[0])
 
 
-def try_graphs(make: Callable[[], Graphs], run: Callable[[Sequence[Span]], Output], tolerance: float) -> Graphs | None:
+def try_graphs(
+    make: Callable[[], Graphs], run: Callable[[Sequence[Span]], Output], ids: list[int], tolerance: float
+) -> Graphs | None:
     """None unless a replay gives what `run` gives, on other tokens than it recorded. It overwrites the first page."""
-    recorded, replayed = [Span(0, [5, 4, 3], 0, [0])], [Span(0, [1, 2, 3, 4], 0, [0], wanted=4)]
+    recorded, replayed = [Span(0, ids[:1:-1], 0, [0])], [Span(0, ids[:4], 0, [0], wanted=4)]
     try:
         graphs = make()
         graphs.record_ahead()
         graphs.replay(recorded)
-        if not (found := graphs.replay(replayed)):
-            raise ArithmeticError("its pages are too big to copy")
-        expected = run(replayed).logits.float()
-        if not (error := float((found.logits.float() - expected).norm() / expected.norm())) <= tolerance:
-            raise ArithmeticError(f"a replay is off by {error:.2g}")
-    except Exception as error:
-        logger.warning("This model runs without CUDA graphs: %s", str(error).partition("\n")[0])
-        return None
-    return graphs
+        if found := graphs.replay(replayed):
+            expected = run(replayed).logits.float()
+            if (error := float((found.logits.float() - expected).norm() / expected.norm())) <= tolerance:
+                return graphs
+        reason = f"a replay is off by {error:.2g}" if found else "its pages are too big to copy"
+    except Exception as failure:
+        reason = str(failure).partition("\n")[0]
+    logger.warning("This model runs without CUDA graphs: %s", reason)
+    return None
 
 
 def _table_width(length: int) -> int:

@@ -30,13 +30,15 @@ _TOLERANCES = {torch.float32: 1e-3, torch.float16: 1e-2, torch.bfloat16: 5e-2}
 class Kernel:
     attend: Callable[[torch.Tensor, torch.Tensor, StepIndex, float, int | None], torch.Tensor]
     tile_tokens: int
+    enough_programs: int
+    """With fewer, a tile's keys are split among several."""
 
     @classmethod
     def load(cls, shapes: Collection[AttentionShape]) -> Self:
         from llms.backends.pytorch import triton_attention  # only torch's builds for GPUs bring Triton
 
         share = max(shape.heads // shape.key_heads for shape in shapes)
-        return cls(triton_attention.attend, max(1, _QUERIES_IN_A_TILE // share))
+        return cls(triton_attention.attend, max(1, _QUERIES_IN_A_TILE // share), triton_attention.ENOUGH_PROGRAMS)
 
 
 class InPlaceBatch(Batch):
@@ -66,7 +68,7 @@ class InPlaceBatch(Batch):
 
 def try_kernel(shapes: Collection[AttentionShape]) -> Kernel | None:
     """None unless it gives what gathering gives, for each kind of layer. It needs no model, and so no other process."""
-    if not (all(shape.device.type == "cuda" for shape in shapes) or os.environ.get("TRITON_INTERPRET") == "1"):
+    if not (all(_has_fast_kernel(shape.device) for shape in shapes) or os.environ.get("TRITON_INTERPRET") == "1"):
         return None
     try:
         kernel = Kernel.load(shapes)
@@ -77,6 +79,11 @@ def try_kernel(shapes: Collection[AttentionShape]) -> Kernel | None:
         logger.warning("Attention copies its pages, which is slower, since its kernel failed a trial (%s).", reason)
         return None
     return kernel
+
+
+def _has_fast_kernel(device: torch.device) -> bool:
+    """Before Ampere, Triton compiles it without tensor cores."""
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
 
 
 def _compare(kernel: Kernel, shape: AttentionShape) -> None:
@@ -97,7 +104,7 @@ def _compare(kernel: Kernel, shape: AttentionShape) -> None:
     arguments = (random(sum(count for _, count in _TRIAL), shape.heads), cache, shape.size**-0.5, shape.window)
     expected = GatheringBatch(pages, spans).attend(*arguments).float()
     # With many tiles the keys are not split, and the kernel is compiled apart for that.
-    for spare_tiles in (0, 512 // shape.key_heads):
+    for spare_tiles in (0, kernel.enough_programs // 2 // shape.key_heads):
         found = InPlaceBatch.of(pages, kernel, spans, spare_tiles).attend(*arguments).float()
         error = float(((found - expected).norm(dim=2) / expected.norm(dim=2)).max())
         if not error <= _TOLERANCES[shape.dtype]:

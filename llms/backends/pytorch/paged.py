@@ -1,7 +1,8 @@
-"""Runs every live sequence in one `forward`, with keys and values in the engine's pages."""
+"""Runs every live sequence in one `forward`, with the KV cache in the engine's pages."""
 
 import collections
 import inspect
+import logging
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -16,6 +17,8 @@ from llms.backends.pytorch.gathering import GatheringBatch
 from llms.backends.pytorch.in_place import InPlaceBatch, try_kernel
 from llms.backends.pytorch.indexes import PAGE_SIZE
 from llms.backends.pytorch.stateful import StatefulBackend
+
+logger = logging.getLogger("tabstop")
 
 # The rest of a GPU's free memory is for activations.
 _GPU_CACHE_SHARE = 0.7
@@ -50,7 +53,7 @@ class PagedBackend(TorchBackend):
         self.pages = Pages(2)
         shapes = self._try_out()
         with device_model.attention_kernels():
-            kernel = try_kernel(set(shapes))
+            kernel = try_kernel(set(shapes)) if settings.attention_kernel else None
         self.kernel = kernel if least(kernel is not None) else None
         """It reads pages in place. Without it, attention copies them."""
         size = self._allocate_cache(settings)
@@ -60,7 +63,8 @@ class PagedBackend(TorchBackend):
         if settings.cuda_graphs and settings.tensor_parallel == 1 and graphs.can_record(self.model):
             self.graphs = graphs.try_graphs(
                 lambda: graphs.Graphs(device_model, self.pages, self.kernel, size.graph_tokens, self.context_length),
-                lambda spans: self._run(spans, GatheringBatch(self.pages, spans)),
+                self._run_eagerly,
+                self._trial_ids,
                 _tolerance(self.model),
             )
             self.graph_tokens = size.graph_tokens if self.graphs else 0
@@ -71,7 +75,8 @@ class PagedBackend(TorchBackend):
         for layer in self.pages.layers:
             page_bytes[layer.device] += layer.nbytes // self.pages.count
         # The fullest device sets the limit for all.
-        room = self._least(min(devices.free_memory(device) // size for device, size in page_bytes.items()))
+        free = {device: self._free_for_cache(device, settings) for device in page_bytes}
+        room = self._least(min(free[device] // size for device, size in page_bytes.items()))
         spare = page_bytes.total() * room // (settings.tensor_parallel if self.device == "cpu" else 1)
         default = None if self.device == "cpu" else int(spare * _GPU_CACHE_SHARE)
         self.size_cache(settings, self._own_context(settings), page_bytes.total(), spare, default)
@@ -80,22 +85,39 @@ class PagedBackend(TorchBackend):
             self.pages.layer(index, layer[0])
         return batch_size.BatchSize.fitting((room - self.page_count) * max(page_bytes.values()), self._vocabulary_size)
 
+    def _free_for_cache(self, device: torch.device, settings: Settings) -> int:
+        """An offloaded tensor needs room on the device while it is in use."""
+        parameters = list(self.model.parameters())
+        free = devices.free_memory(device)
+        if settings.offload and settings.memory_mb and device.type != "cpu":
+            resident = sum(each.nbytes for each in parameters if each.device == device)
+            free = min(free, int(settings.memory_mb * 2**20) - resident)
+        return max(0, free - max((each.nbytes for each in parameters if each.is_meta), default=0))
+
     @property
     def _vocabulary_size(self) -> int:
         return len(self.model.get_input_embeddings().weight)
+
+    @property
+    def _trial_ids(self) -> list[int]:
+        """Ordinary tokens. The first ids are often special ones, on which 16 bits round very differently."""
+        first = min(300, self._vocabulary_size // 2)
+        return list(range(first, first + 5))
 
     def _try_out(self) -> list[AttentionShape]:
         """Switches the model to paged attention, if that gives what its own attention gives."""
         if not _may_be_paged(self.model, self.model.config.get_text_config()):
             raise NotPageableError
-        ids, original = [1, 2, 3, 4, 5], self.model.config._attn_implementation
+        ids, original = self._trial_ids, self.model.config._attn_implementation
         expected = self.model(self._device_model.ids(ids), use_cache=False).logits[0, -1].float()
         try:
             self.model.set_attn_implementation(attention.NAME)
             shapes = self._shapes_if_paging_gives(expected, ids)
-        except Exception:  # a model may object to being paged in any way
+        except Exception as error:  # a model may object to being paged in any way
+            logger.info("The trial of paged attention raised %s: %s", type(error).__name__, str(error)[:200])
             shapes = []
         if not self._least(len(shapes)):
+            logger.warning("This model failed the trial of paged attention, so it runs one sequence at a time.")
             self.model.set_attn_implementation(original)
             raise NotPageableError
         return shapes
@@ -114,6 +136,9 @@ class PagedBackend(TorchBackend):
     def _forward(self, spans: Sequence[Span]) -> Output:
         if self.graphs and (replayed := self.graphs.replay(spans)):
             return replayed
+        return self._run_eagerly(spans)
+
+    def _run_eagerly(self, spans: Sequence[Span]) -> Output:
         if self.kernel:
             return self._run(spans, InPlaceBatch.of(self.pages, self.kernel, spans))
         return self._run(spans, GatheringBatch(self.pages, spans))
@@ -146,7 +171,7 @@ def _may_be_paged(model: Any, config: Any) -> bool:
         and not model.config.is_encoder_decoder
         and {"position_ids", "logits_to_keep"} <= set(inspect.signature(model.forward).parameters)
         and set(getattr(config, "layer_types", None) or ()) <= {"full_attention", "sliding_attention"}
-        # These turn by the longest position in a call, which here may be another request's.
+        # These scale RoPE by the longest position in a call, which here may be another request's.
         and "dynamic" not in rope
         and "longrope" not in rope
     )

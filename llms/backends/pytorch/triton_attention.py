@@ -11,7 +11,7 @@ import triton.language as tl
 
 from llms.backends.pytorch.indexes import PAGE_SIZE, StepIndex
 
-_ENOUGH_PROGRAMS = 1024
+ENOUGH_PROGRAMS = 1024
 _MOST_SPLITS = 16
 # A program's keys in one turn of its loop. They must fit in shared memory beside the values and the queries.
 _KEY_BYTES = 16384
@@ -108,7 +108,7 @@ def _merge_splits(
 
 
 def _count_splits(programs: int) -> int:
-    return max(1, min(_MOST_SPLITS, _ENOUGH_PROGRAMS // programs))
+    return max(1, min(_MOST_SPLITS, ENOUGH_PROGRAMS // programs))
 
 
 def _constants(key_heads: int, share: int, size: int, dtype: torch.dtype, tile_tokens: int) -> dict[str, int]:

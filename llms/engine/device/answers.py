@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from llms.backends.pytorch.devices import out_of_memory
 from llms.backends.pytorch.transfers import upload
 from llms.engine.device import sampler
 from llms.engine.queries import Query
@@ -47,8 +48,13 @@ class DeviceRow(Row):
 
 def answer(logits: torch.Tensor, queries: Sequence[Query]) -> list[Row]:
     """There is one query for each row."""
-    if not queries:
-        return []
+    try:
+        return _answer(logits, queries) if queries else []
+    except torch.OutOfMemoryError:
+        raise out_of_memory(logits.device.type) from None
+
+
+def _answer(logits: torch.Tensor, queries: Sequence[Query]) -> list[Row]:
     summaries = _summarise(logits, queries)
     draws = [(index, draw) for index, query in enumerate(queries) for draw in query.draws]
     parts = [summaries.flatten()]
