@@ -68,3 +68,10 @@ def test_a_gguf_file_is_offloaded_dequantised(tmp_path):
 def test_what_cannot_be_offloaded_is_refused(tiny, tmp_path, settings, error, message):
     with pytest.raises(error, match=message):
         LLM.from_pretrained(tiny("qwen2"), **{"offload": str(tmp_path)} | settings)
+
+
+def test_the_cache_leaves_room_for_the_largest_tensor_that_is_brought_in(tiny, tmp_path, monkeypatch):
+    with LLM.from_pretrained(tiny("qwen2"), offload=str(tmp_path), **NONE) as llm:
+        monkeypatch.setattr("llms.backends.pytorch.devices.free_memory", lambda _: 2**20)
+        head = llm.backend.model.get_output_embeddings().weight
+        assert llm.backend._free_for_cache(torch.device("cpu"), llm.settings) == 2**20 - head.nbytes
