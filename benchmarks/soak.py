@@ -3,6 +3,7 @@
 import collections
 import concurrent.futures
 import contextlib
+import itertools
 import json
 import random
 import re
@@ -143,8 +144,8 @@ def soak_several_models(count: int, clients: int) -> list[str]:
         servers.tabstop(*models, *flags, "--memory-mb", 420, "--idle-unload", 1) as server,
         concurrent.futures.ThreadPoolExecutor(clients) as pool,
     ):
-        for name in names:  # code that a model imports stays
-            server.post("/v1/completions", {"model": name, "prompt": "def"})
+        for name, (path, body) in itertools.product(names, requests[:5]):  # what each route imports stays
+            _send(server, path, json.dumps(body | {"model": name}).encode())
         memory = [memory_at_rest()]
         for numbers in more_itertools.divide(5, range(count)):
             outcomes.update(pool.map(one, numbers))

@@ -56,12 +56,12 @@ class GenerationOptions:
     top_k: int = field(0, "Keep the k likeliest tokens; 0 and -1 keep all.", -1)
     top_p: float = field(1.0, "Keep the likeliest tokens, up to this much probability.", 0, 1)
     min_p: float = field(0.0, "Keep tokens with at least this share of the best one's probability.", 0, 1)
-    typical_p: float = field(1.0, "Keep the tokens nearest the expected surprise, up to this much probability.", 0, 1)
+    typical_p: float = field(1.0, "Locally typical sampling, up to this much probability.", 0, 1)
     epsilon_cutoff: float = field(0.0, "Keep tokens with at least this probability.", 0, 1)
     eta_cutoff: float = field(0.0, "The same, with a lower bar where the model is unsure.", 0, 1)
     tfs: float = field(1.0, "Tail-free sampling: cut where the sorted probabilities level off.", 0, 1)
     top_a: float = field(0.0, "Keep tokens with at least this times the square of the best probability.", 0, 1)
-    mirostat_mode: Literal[0, 2] = field(0, "2 steers each token's surprise towards `mirostat_tau`.")
+    mirostat_mode: Literal[0, 2] = field(0, "2 steers each token's surprisal towards `mirostat_tau`.")
     mirostat_tau: float = field(5.0, "Mirostat's target, in bits.", 0, 100)
     mirostat_eta: float = field(0.1, "Mirostat's learning rate.", 0, 1)
 
@@ -71,7 +71,7 @@ class GenerationOptions:
     presence_penalty: float = field(0.0, "Subtracted from tokens that are already in the reply.", -2, 2)
     frequency_penalty: float = field(0.0, "The same, once for each time.", -2, 2)
     repetition_penalty: float = field(1.0, "Above 1, weakens tokens that are in the prompt or the reply.", 0.01, 100)
-    repetition_penalty_range: int = field(0, "How many of the last tokens that looks at; 0 for all.", 0)
+    repetition_penalty_range: int = field(0, "How many recent tokens that penalty covers; 0 for all.", 0)
     encoder_repetition_penalty: float = field(1.0, "Above 1, favours the prompt's tokens.", 0.01, 100)
     no_repeat_ngram_size: int = field(0, "No run of this many tokens occurs twice.", 0)
 
@@ -98,7 +98,7 @@ class GenerationOptions:
     cache_salt: str = field("", "Only requests with the same salt share cached prompts.", high=256)
 
     # Conventions. Those that default to None are on or off as the family says.
-    raw: bool = field(False, "Turn off the editor's steps, and every convention that is not asked for by name.")
+    raw: bool = field(False, "No trimming, token healing, clean-up or CodeT5+ conventions, unless asked for.")
     token_healing: bool | None = field(None, "Regenerate the prompt's last word with the reply. On for an editor.")
     anchor: bool = field(True, "Give an editor's last lines as the start of the middle, so the suffix stays cached.")
     fill_in_the_middle: bool = field(True, "Show the model the `suffix`, if it has markers for that.")

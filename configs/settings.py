@@ -26,14 +26,16 @@ class Settings:
     revision: str | None = field(None, "The hub's branch, tag or commit.")
     tokenizer: str | None = field(None, "A hub id or a folder to take the tokenizer from.", path=True)
     family: str | None = field(None, "A family's name, or `module:Class`. By default the checkpoint decides.")
-    fim_format: str | None = field(None, "A format for filling in the middle, or `none`. By default it is found out.")
+    fim_format: str | None = field(None, "A format for filling in the middle, or `none`. By default it is detected.")
     chat_template: str | None = field(None, "A file with a Jinja template, in place of the model's own.", path=True)
     base_model: str | None = field(None, "A LoRA's base model, in place of the one that it names.", path=True)
     trust_remote_code: bool = field(False, "Run Python code that comes with the model.")
     device: Literal["auto", "cpu", "cuda", "mps", "xpu", "npu"] = field(
         "auto", "`auto` is CUDA if usable, else the CPU."
     )
-    backend: Literal["auto", "native", "torch"] = field("auto", "`auto` is native wherever that is exact.")
+    backend: Literal["auto", "native", "torch"] = field(
+        "auto", "`auto` is native if that supports the model, else torch."
+    )
     precision: Literal["float32", "float16", "bfloat16", "int8", "int4"] | None = field(
         None, "By default float16 on a CPU, or a quantised file's own, and bfloat16 on a GPU."
     )
