@@ -144,7 +144,7 @@ def soak_several_models(count: int, clients: int) -> list[str]:
         servers.tabstop(*models, *flags, "--memory-mb", 420, "--idle-unload", 1) as server,
         concurrent.futures.ThreadPoolExecutor(clients) as pool,
     ):
-        for name, (path, body) in itertools.product(names, requests[:5]):  # what each route imports stays
+        for name, (path, body) in itertools.product(names, requests):  # what a request imports stays
             _send(server, path, json.dumps(body | {"model": name}).encode())
         memory = [memory_at_rest()]
         for numbers in more_itertools.divide(5, range(count)):

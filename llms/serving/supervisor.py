@@ -65,6 +65,9 @@ def prepare_to_serve(is_bento: bool) -> None:
     except TabstopError as error:
         sys.exit(f"Error: {error}")
     os.environ[lineup.MODELS_VARIABLE] = lineup.as_json([each.resolved for each in offers])
+    if len(offers) > 1 or offers[0].llm.settings.idle_unload is not None:
+        # glibc gives each thread an arena, and each would keep some of a closed model's memory.
+        os.environ.setdefault("MALLOC_ARENA_MAX", "1")
     os.environ.pop(lineup.CONFIG_VARIABLE, None)
     os.environ[_SUPERVISOR_VARIABLE] = str(os.getpid())
     sys.excepthook = functools.partial(_report, host, port)

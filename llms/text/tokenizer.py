@@ -42,7 +42,9 @@ class Tokenizer:
             and not (filler_prefix and token["content"].startswith(filler_prefix))
         ]
         self.config = config
-        self._spec = {**spec, "added_tokens": added, "truncation": None, "padding": None}
+        # The vocabulary is kept as JSON, since Python's objects for it take far more memory.
+        model = orjson.Fragment(orjson.dumps(spec.get("model")))
+        self._spec = {**spec, "model": model, "added_tokens": added, "truncation": None, "padding": None}
         self._with_markers = _built(self._spec)
         self._added = {token["id"]: token["content"] for token in added}
         self._added_ids = {content: token for token, content in self._added.items()}
