@@ -131,6 +131,9 @@ def test_a_reply_follows_a_schema_and_a_wrong_schema_is_named(user, script, answ
     user.field("Schema").fill('{"type": "colour"}')
     user.push("Send")
     expect(problem).to_contain_text("colour")
+    expect(user.page.locator(".mark")).to_have_text("Failed. The schema was refused.")
+    expect(user.notice).to_be_hidden()
+    expect(problem).not_to_contain_text("response_format")
 
     schema = {"properties": {"shade": {"enum": ["red", "blue"]}}, "required": ["shade"], "additionalProperties": False}
     user.field("Schema").fill(json.dumps({"type": "object", **schema}))
@@ -138,3 +141,31 @@ def test_a_reply_follows_a_schema_and_a_wrong_schema_is_named(user, script, answ
     user.wait_until_idle()
     assert json.loads(answers.locator("pre").text_content()) in ({"shade": "red"}, {"shade": "blue"})
     expect(problem).to_be_empty()
+
+
+def test_a_message_that_is_too_long_gets_advice_and_does_not_spoil_the_next(user, script, answers, marks):
+    script.say(REPLY)
+    user.send("日本語 " * 2000)
+    expect(marks).to_contain_text("Send a shorter message, or start a new chat.")
+    user.send("Short?")
+    expect(answers.last).to_have_text(REPLY)
+
+
+def test_trying_again_keeps_the_old_reply_until_a_new_one_begins(user, script, answers, marks):
+    script.say(REPLY)
+    user.set_options(max_tokens="5")
+    user.send("One?")
+    expect(marks).to_contain_text("Cut off")
+    old = answers.text_content()
+    for wrong in ("5-", "4"):  # the page refuses the first, and the server the second
+        user.set_options(max_tokens=wrong, min_tokens="9")
+        user.push("Try again")
+        expect(marks).to_contain_text("Correct max_tokens" if wrong == "5-" else "min_tokens may not")
+        expect(marks).to_contain_text("Cut off")
+        expect(answers).to_have_text(old)
+
+    user.set_options(max_tokens="", min_tokens="")
+    with user.page.expect_request("**/chat/completions") as again:
+        user.push("Try again")
+    expect(answers).to_have_text(REPLY)
+    assert again.value.post_data_json["messages"] == [{"role": "user", "content": "One?"}]

@@ -210,3 +210,61 @@ def test_typing_accepting_and_undoing_in_firefox(scripted_server, script):
         firefox.press(firefox.CONTROL, firefox.SHIFT, "z")
         firefox.type(f"{firefox.ENTER}{firefox.BACKSPACE * 2}!")
         assert firefox.evaluate(READ_CODE) == HEAD + BODY + "!"
+
+
+@pytest.mark.parametrize("screen", ["phone"])
+@pytest.mark.parametrize("separator", ["\n", " "], ids=["lines", "a line that wraps"])
+def test_accept_inserts_only_what_is_in_sight_above_a_keyboard(user, script, separator):
+    user.page.set_viewport_size({"width": 375, "height": 340})
+    user.set_options(max_tokens="400")
+    script.say(reply := separator.join(f"the_value_of_item_{number}," for number in range(9)))
+    user.write(code := "values = ")
+    user.wait_for_suggestion(reply)
+    assert not user.sees(user.ghost)
+    script.say("")
+    user.push("Accept")
+    assert 1 <= user.text.count(",") <= user.code.bounding_box()["height"] // 23
+    assert user.text + user.ghost.get_attribute("data-text") == code + reply
+    for _ in range(8):
+        if user.ghost.count():
+            user.push("Accept")
+    assert user.text == code + reply
+
+
+def test_tab_accepts_after_a_click_on_stop_or_on_the_slider(user, script):
+    script.say(BODY + "\n    # and so on, and on", hold_after=len(BODY))
+    user.write(HEAD)
+    expect(user.ghost).to_be_attached()
+    user.push("Stop")
+    user.wait_until_idle()
+    script.say("")
+    user.keyboard.press("Tab")
+    assert user.text.startswith(HEAD + "total")
+
+    script.say("1")
+    user.write("x = ")
+    user.wait_for_suggestion("1")
+    slider = user.field("Confidence")
+    (slider.tap if user.has_touch else slider.click)(position={"x": 4, "y": 8})  # it stays off
+    user.wait_for_suggestion("1")
+    user.keyboard.press("Tab")
+    assert user.text == "x = 1"
+
+
+@pytest.mark.parametrize("reply", ["nacci(3)", ""])
+def test_the_context_shows_the_word_that_healing_took_back(user, script, reply):
+    note = user.page.get_by_text("Token healing took back")
+    script.say(reply)
+    user.write("x = fibo")
+    user.open_panel("Context")
+    expect(user.field("The whole prompt").locator(".taken-back")).to_have_text("fibo")
+    expect(note).to_be_visible()
+    user.complete("x = fibo")
+    expect(user.field("The whole prompt")).to_have_text("x = fibo")
+    expect(note).to_be_hidden()
+
+
+def test_a_closing_bracket_outdents_and_a_comment_does_not_indent(user):
+    user.write("# note:")
+    user.keyboard.type("\nif x:  # why\ny = {\n'(': 1,\n}")
+    assert user.text == "# note:\nif x:  # why\n    y = {\n        '(': 1,\n    }"

@@ -16,9 +16,9 @@ _IS_IN_SIGHT = """(element) => {
 
 
 class User:
-    def __init__(self, browser, screen, url):
+    def __init__(self, browser, screen, url, context=None):
         self.has_touch = screen == "phone"
-        context = browser.new_context(**SCREENS[screen], permissions=["clipboard-read", "clipboard-write"])
+        context = context or browser.new_context(**SCREENS[screen], permissions=["clipboard-read", "clipboard-write"])
         context.set_default_timeout(PATIENCE_MS)
         self.page, self.url = context.new_page(), url
         self.keyboard = self.page.keyboard

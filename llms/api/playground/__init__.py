@@ -1,14 +1,18 @@
 """The playground at `/`: static files with no build step, and the defaults that its options show."""
 
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import attrs
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
+from configs.errors import InvalidValueError, TabstopError
 from configs.generation import GenerationOptions
-from llms.api.errors import HTTPError, error_response
+from configs.strict import read_fields
+from llms.api.errors import error_response
 from llms.api.responses import JSONResponse
 
 _FOLDER = Path(__file__).parent
@@ -31,14 +35,26 @@ async def _serve(request: Request) -> Response:
     return Response(path.read_bytes(), media_type=_TYPES[path.suffix], headers=_HEADERS)
 
 
+def _describe_defaults(of_model: Mapping[str, Any]) -> dict[str, Any]:
+    try:
+        options = GenerationOptions.resolve({}, {}, of_model=of_model)
+    except InvalidValueError:  # they conflict with a variable, which this model's own requests will say
+        options = GenerationOptions.resolve({}, {})
+    return {
+        # Whoever knows a salt can share its cache.
+        "values": attrs.asdict(options) | {"cache_salt": None},
+        "configured": sorted(GenerationOptions.chosen_in(read_fields(GenerationOptions, of_model))),
+    }
+
+
 async def _defaults(request: Request) -> Response:
-    """What each option is when a request leaves it out. `TABSTOP_*` variables count, so it needs a key."""
+    """By model, what each option is when a request leaves it out. That is configuration, so it needs a key."""
     try:
         request.app.state.guard.identify(request)
-    except HTTPError as error:
+        offers = request.app.state.host.catalogue.offers
+    except TabstopError as error:
         return error_response(error)
-    # Whoever knows a salt can share its cache.
-    return JSONResponse(attrs.asdict(GenerationOptions.resolve({}, {})) | {"cache_salt": None})
+    return JSONResponse({offer.name: _describe_defaults(offer.entry.options) for offer in offers})
 
 
 ROUTES = [*(Route(path, _serve) for path in _FILES), Route("/playground/defaults.json", _defaults)]

@@ -57,10 +57,42 @@ export class CodeArea extends EventTarget {
     this.#draw();
   }
 
-  get isCaretInView() {
-    const caret = this.#lines.boxAt(this.#state.head);
-    const view = this.#root.getBoundingClientRect();
-    return caret.bottom > view.top && caret.top < view.bottom;
+  // Takes a state from elsewhere, with no event. Undoing past it would bring back the text that it replaced.
+  reset(state) {
+    this.#history = new UndoHistory();
+    this.#state = state;
+    this.#ghostText = "";
+    this.#draw();
+  }
+
+  // The length of the ghost text that can be read now, from its start.
+  measureGhostInSight() {
+    if (!this.#ghost.isConnected) return 0;
+    const sight = this.#sight;
+    const { top, bottom } = this.#ghost.getBoundingClientRect();
+    if (top < sight.top) return 0;
+    if (bottom <= sight.bottom) return this.#ghostText.length;
+
+    // No range reaches into text that a style sheet draws, so shorter texts are tried in its place.
+    const { scrollTop } = this.#root;
+    const characters = [...this.#ghostText];
+    const startOf = (count) => characters.slice(0, count).join("");
+    let [fits, overflows] = [0, characters.length];
+    while (overflows - fits > 1) {
+      const middle = (fits + overflows) >> 1;
+      this.#ghost.dataset.text = startOf(middle);
+      if (top + this.#ghost.getBoundingClientRect().height <= sight.bottom) fits = middle;
+      else overflows = middle;
+    }
+    this.#ghost.dataset.text = this.#ghostText;
+    this.#root.scrollTop = scrollTop;
+    return startOf(fits).length;
+  }
+
+  // As `reveal`, but it scrolls the page too.
+  bringIntoSight() {
+    this.#root.scrollIntoView({ block: "nearest" });
+    this.reveal();
   }
 
   // `change` is a function of edits.js.
@@ -97,6 +129,16 @@ export class CodeArea extends EventTarget {
     this.dispatchEvent(new Event("move"));
   }
 
+  // The part of the area that is neither scrolled out of the page nor under a keyboard.
+  get #sight() {
+    const { offsetTop, height } = visualViewport;
+    const frames = [this.#root, this.#root.closest("main")].map((each) => each.getBoundingClientRect());
+    return {
+      top: Math.max(offsetTop, ...frames.map(({ top }) => top)),
+      bottom: Math.min(offsetTop + height, ...frames.map(({ bottom }) => bottom)),
+    };
+  }
+
   get #hasFocus() {
     return document.activeElement === this.#root;
   }
@@ -111,12 +153,14 @@ export class CodeArea extends EventTarget {
       this.#lines.offsetOf(target.endContainer, target.endOffset),
     ];
     const text = (event.data ?? event.dataTransfer?.getData("text/plain") ?? "").replace(/\r\n?/g, "\n");
+    const breakLine = (state) => edits.breakLine(state, this.#language);
+    const type = (state) => edits.type(state, text, range, this.#language);
     if (inputType === "historyUndo") this.#goTo(this.#history.undo(), "move");
     else if (inputType === "historyRedo") this.#goTo(this.#history.redo(), "move");
-    else if (inputType === "insertParagraph" || inputType === "insertLineBreak") this.edit(edits.breakLine, "typing");
+    else if (inputType === "insertParagraph" || inputType === "insertLineBreak") this.edit(breakLine, "typing");
     else if (inputType === "deleteContentBackward") this.edit((state) => edits.backspace(state, range), "deleting");
     else if (inputType.startsWith("delete")) this.edit((state) => edits.replace(state, "", range));
-    else if (inputType === "insertText") this.edit((state) => edits.replace(state, text, range), "typing");
+    else if (inputType === "insertText") this.edit(type, "typing");
     else if (inputType.startsWith("insert") && text) this.edit((state) => edits.replace(state, text, range));
   }
 

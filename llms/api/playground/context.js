@@ -28,16 +28,28 @@ function drawPassages(passages) {
   $("passages").replaceChildren(...figures);
 }
 
+// The server does not name what token healing took back, but the model wrote it again just before the reply.
+function findTakenBack({ body: { prompt = "" }, text }, given, written) {
+  if (given.endsWith(prompt)) return "";
+  for (let length = Math.min(prompt.length, written.length - text.length); length > 0; length--) {
+    if (written.startsWith(prompt.slice(-length) + text)) return prompt.slice(-length);
+  }
+  return "";
+}
+
 async function drawPrompt(exchange) {
-  const { body, promptIds, usage } = exchange;
+  const { body, promptIds, writtenIds, usage } = exchange;
   const cachedCount = usage?.prompt_tokens_details.cached_tokens ?? 0;
   const detokenize = async (tokens) => (await fetchJson("detokenize", { model: body.model, tokens })).prompt;
   let parts;
+  let takenBack = "";
   try {
-    const [whole, start] = await Promise.all([promptIds, promptIds.slice(0, cachedCount)].map(detokenize));
+    const runs = [promptIds, promptIds.slice(0, cachedCount), [...promptIds, ...writtenIds]];
+    const [whole, start, withReply] = await Promise.all(runs.map(detokenize));
+    takenBack = findTakenBack(exchange, whole, withReply.slice(whole.length));
     // The cached tokens may end inside a character.
     const cached = start.replace(/\ufffd+$/, "");
-    parts = [element("mark", "", cached), whole.slice(cached.length)];
+    parts = [element("mark", "", cached), whole.slice(cached.length), element("span", "taken-back", takenBack)];
   } catch {
     parts = ["The server did not turn the prompt's tokens into text."];
   }
@@ -45,6 +57,7 @@ async function drawPrompt(exchange) {
   const shares = [element("mark", "", `${cachedCount} from the cache`), `, ${promptIds.length - cachedCount} prefilled`];
   const unknown = ["the request ended before it reported on the cache"];
   $("prompt-size").replaceChildren(`${count(promptIds.length, "token")}: `, ...(usage ? shares : unknown));
+  $("healing-note").hidden = !takenBack;
   $("prompt-text").replaceChildren(...parts);
   $("prompt-text").scrollTop = $("prompt-text").scrollHeight;
 }

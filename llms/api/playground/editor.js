@@ -3,7 +3,7 @@ import { CodeArea } from "./code-area.js";
 import { indent, outdent, replace } from "./edits.js";
 import { generate } from "./generate.js";
 import { $, listen, setText } from "./page.js";
-import { keepField, load, save } from "./storage.js";
+import { keepField, load, save, watch } from "./storage.js";
 import { Suggestion } from "./suggestion.js";
 import { shownView, views } from "./views.js";
 
@@ -13,6 +13,7 @@ const SIZES = ["all", "line", "word"];
 const MODIFIERS = ["Shift", "Control", "Alt", "AltGraph", "Meta", "CapsLock"];
 
 let area;
+let savedText;
 let suggestion = null;
 let pause = 0;
 let tabLeaves = false;
@@ -57,19 +58,40 @@ function suggestAfterPause() {
 function accept(size) {
   area.readSelection();
   if (!suggestion?.text) return;
-  // Nothing goes in unseen: if it has been scrolled away, the first press brings it back.
-  if (area.isCaretInView) area.edit((state) => replace(state, suggestion.part(size)));
-  else area.reveal();
+  // Nothing goes in unseen. What is out of sight stays suggested, and is scrolled to for the next press.
+  const accepted = suggestion.part(size, area.measureGhostInSight());
+  if (accepted) area.edit((state) => replace(state, accepted));
+  else area.bringIntoSight();
+}
+
+// The caret is saved apart, so that a mere click never writes this tab's code over another's.
+function saveState() {
+  const { text, anchor, head } = area.state;
+  if (text !== savedText) save("code", { text });
+  savedText = text;
+  save("caret", { anchor, head });
+}
+
+function adopt({ text }) {
+  savedText = text;
+  if (text === area.state.text) return;
+  dismiss();
+  area.reset(stateOf(text, area.state));
+}
+
+// The caret may have been in a longer text.
+function stateOf(text, { anchor = text.length, head = text.length }) {
+  return { text, anchor: Math.min(anchor, text.length), head: Math.min(head, text.length) };
 }
 
 function onEdit() {
-  save("code", area.state);
+  saveState();
   if (suggestion?.follow(area.state)) draw();
   else suggestAfterPause();
 }
 
 function onMove() {
-  save("code", area.state);
+  saveState();
   dismiss();
 }
 
@@ -109,6 +131,9 @@ function startButtons() {
   // The code keeps the focus, so that a phone's keyboard stays open.
   $("editor-actions").addEventListener("mousedown", (event) => event.preventDefault());
   $("editor-actions").addEventListener("click", () => $("code").focus());
+  // After these, Tab should accept. Whoever works the slider by its keys stays on it.
+  $("stop").addEventListener("click", () => shownView === views.editor && $("code").focus());
+  for (const name of ["pointerup", "click"]) $("confidence").addEventListener(name, () => $("code").focus());
   if (navigator.platform.startsWith("Mac")) {
     for (const key of document.querySelectorAll("kbd")) key.textContent = key.textContent.replace("Ctrl", "⌘");
   }
@@ -117,8 +142,9 @@ function startButtons() {
 export function startEditor() {
   keepField($("path"));
   keepField($("confidence"));
-  const state = load("code", { text: SAMPLE, anchor: SAMPLE.length, head: SAMPLE.length });
-  area = new CodeArea($("code"), state, $("path").value);
+  savedText = load("code", { text: SAMPLE }).text;
+  area = new CodeArea($("code"), stateOf(savedText, load("caret", {})), $("path").value);
+  watch("code", { text: SAMPLE }, adopt);
   area.addEventListener("edit", onEdit);
   area.addEventListener("move", onMove);
   $("code").addEventListener("keydown", onKey);
@@ -131,7 +157,7 @@ export function startEditor() {
     drawConfidence();
     suggestAfterPause();
   });
-  listen(["connected", "options"], suggestAfterPause);
+  listen(["connected", "model", "options"], suggestAfterPause);
   listen(["view"], dismiss);
   startButtons();
   drawConfidence();

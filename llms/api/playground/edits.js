@@ -1,5 +1,6 @@
 // Edits, as functions from one state of the code to the next.
 // A state is the `text` and a selection, which runs from `anchor` to the caret at `head`.
+import { highlight } from "./highlight.js";
 
 export const selectionOf = ({ anchor, head }) => [Math.min(anchor, head), Math.max(anchor, head)];
 
@@ -16,11 +17,34 @@ export function replace(state, inserted, [start, end] = selectionOf(state)) {
   return { text: state.text.slice(0, start) + inserted + state.text.slice(end), anchor: caret, head: caret };
 }
 
-export function breakLine(state) {
+// The text before `end`, with comments and strings blanked so that their punctuation does not count.
+function codeBefore(text, end, language) {
+  const blanked = (piece) => piece.text.replace(/./g, piece.kind === "comment" ? " " : "_");
+  const pieces = highlight(text.slice(0, end), language);
+  return pieces.map((piece) => (["comment", "string"].includes(piece.kind) ? blanked(piece) : piece.text)).join("");
+}
+
+const indentAt = (text, offset) => text.slice(lineStart(text, offset), offset).match(/^[ \t]*/)[0];
+
+export function breakLine(state, language) {
   const [start] = selectionOf(state);
-  const line = state.text.slice(lineStart(state.text, start), start);
+  const line = codeBefore(state.text, start, language).slice(lineStart(state.text, start));
   const deeper = /[:{[(]\s*$/.test(line) ? indentUnit(state.text) : "";
-  return replace(state, `\n${line.match(/^[ \t]*/)[0]}${deeper}`);
+  return replace(state, `\n${indentAt(state.text, start)}${deeper}`);
+}
+
+// A closing bracket that starts a line goes under the line that opened it.
+export function type(state, typed, [start, end] = selectionOf(state), language) {
+  const from = lineStart(state.text, start);
+  if (/^[)\]}]$/.test(typed) && /^[ \t]+$/.test(state.text.slice(from, start))) {
+    const opened = [];
+    for (const { 0: bracket, index } of codeBefore(state.text, start, language).matchAll(/[()[\]{}]/g)) {
+      if ("([{".includes(bracket)) opened.push(index);
+      else opened.pop();
+    }
+    if (opened.length) return replace(state, indentAt(state.text, opened.at(-1)) + typed, [from, end]);
+  }
+  return replace(state, typed, [start, end]);
 }
 
 // Within an indent of spaces, Backspace goes back a whole level.

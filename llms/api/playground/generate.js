@@ -12,7 +12,17 @@ const REPORTING = {
   return_passages: true,
 };
 
-// Calls `onChoice` with each streamed piece. The result's `end` is the finish reason, "stopped" or "failed".
+// Puts a refusal in the page's terms, since the server knows only the API's.
+function explain({ message, param, code }, { messages, response_format }) {
+  if (response_format && param?.startsWith("response_format")) {
+    return { message: message.replace(/^response_format\S*/, "The schema"), param: "schema" };
+  }
+  if (code !== "context_length_exceeded") return { message, param };
+  const advice = messages ? "Send a shorter message, or start a new chat." : "Shorten the prompt.";
+  return { message: `${message} ${advice}`, param };
+}
+
+// Calls `onChoice` with each streamed piece. The result's `end` is the finish reason, "cancelled" or "failed".
 export async function generate(view, fields, onChoice) {
   view.stop();
   const controller = (view.running = new AbortController());
@@ -24,10 +34,15 @@ export async function generate(view, fields, onChoice) {
     const body = { model: modelOf(view).id, ...optionsOf(view), ...fields };
     return { end: await stream(view, body, controller.signal, onChoice) };
   } catch (error) {
-    if (controller.signal.aborted) return { end: "stopped" };
-    if (concernsConnection(error)) loseConnection(error);
-    else view.failure = error;
-    return { end: "failed", problem: adviceFor(error) };
+    if (controller.signal.aborted) return { end: "cancelled" };
+    if (concernsConnection(error)) {
+      loseConnection(error);
+      return { end: "failed", problem: adviceFor(error) };
+    }
+    const failure = explain(error, fields);
+    view.fail(failure);
+    // The reason stands beside the schema.
+    return { end: "failed", problem: failure.param === "schema" ? "The schema was refused." : failure.message };
   } finally {
     if (view.running === controller) view.running = null;
     announce("progress");
@@ -36,7 +51,7 @@ export async function generate(view, fields, onChoice) {
 
 async function stream(view, body, signal, onChoice) {
   const began = performance.now();
-  const exchange = { body };
+  const exchange = { body, text: "", writtenIds: [] };
   let finishReason = null;
   for await (const { choices, seed, usage } of fetchEvents(view.route, { ...body, ...REPORTING }, signal)) {
     signal.throwIfAborted();
@@ -45,12 +60,14 @@ async function stream(view, body, signal, onChoice) {
       const [{ encoder_token_ids, prompt_token_ids, passages }] = choices;
       Object.assign(exchange, { seed, passages, promptIds: encoder_token_ids ?? prompt_token_ids, waitMs: elapsed });
       view.latest = exchange;
-      view.failure = null;
+      view.clearFailure();
       announce("progress");
     }
     if (usage) Object.assign(exchange, { usage, decodeMs: elapsed - exchange.waitMs });
     for (const choice of choices) {
       finishReason = choice.finish_reason ?? finishReason;
+      exchange.text += choice.text ?? "";
+      exchange.writtenIds.push(...(choice.token_ids ?? []));
       onChoice(choice);
     }
   }

@@ -56,8 +56,8 @@ export function startModels() {
   $("model").addEventListener("change", () => {
     chosenIds[shownView.name] = $("model").value;
     save("models", chosenIds);
-    shownView.failure = null;
+    shownView.clearFailure();
     drawChoice();
-    announce("options");
+    announce("model");
   });
 }

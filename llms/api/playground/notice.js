@@ -8,7 +8,10 @@ import { shownView } from "./views.js";
 const NOT_SAVED = "The browser's storage is full or turned off, so a reload will lose your work. Copy what you need.";
 
 function draw() {
-  const problem = connection.problem || shownView.failure?.message || (isSaving() ? "" : NOT_SAVED);
+  const { failure } = shownView;
+  // The chat shows this one beside its schema.
+  const refusal = failure?.param === "schema" ? "" : failure?.message;
+  const problem = connection.problem || refusal || (isSaving() ? "" : NOT_SAVED);
   $("notice").hidden = !problem;
   $("key-form").hidden = !connection.needsKey;
   setText($("problem"), problem);
@@ -24,6 +27,6 @@ async function submitKey(event) {
 }
 
 export function startNotice() {
-  listen(["connected", "disconnected", "view", "progress", "options", "saved"], draw);
+  listen(["connected", "disconnected", "view", "failure", "saved"], draw);
   $("key-form").addEventListener("submit", submitKey);
 }

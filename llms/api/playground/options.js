@@ -1,5 +1,6 @@
 // The options panel. Its fields come from the server's own description, so every option is there.
 import { connection } from "./connection.js";
+import { modelOf } from "./models.js";
 import { OptionError, parseOption } from "./option-values.js";
 import { $, announce, element, listen, markField } from "./page.js";
 import { load, save } from "./storage.js";
@@ -15,6 +16,14 @@ const typed = load("options", {}); // by view, then by option
 const fields = new Map();
 
 const typedIn = (view) => (typed[view.name] ??= {});
+
+const serverDefaultsOf = (view) => connection.defaults[modelOf(view).id];
+
+// A view's own defaults give way to what the server was configured with.
+function ownDefaultsOf(view) {
+  const { configured } = serverDefaultsOf(view);
+  return Object.fromEntries(Object.entries(view.defaults).filter(([name]) => !configured.includes(name)));
+}
 
 function read(view) {
   const values = {};
@@ -34,11 +43,12 @@ export function optionsOf(view) {
   const { values, problems } = read(view);
   const [wrong] = Object.keys(problems);
   if (wrong) throw new OptionError(`Correct ${wrong} under Options. ${problems[wrong]}`);
-  return { ...view.defaults, ...values };
+  return { ...ownDefaultsOf(view), ...values };
 }
 
 function build() {
-  const others = Object.keys(connection.defaults).filter((name) => ![...COMMON, ...LEFT_OUT].includes(name));
+  const names = Object.keys(serverDefaultsOf(shownView).values);
+  const others = names.filter((name) => ![...COMMON, ...LEFT_OUT].includes(name));
   fields.clear();
   $("common-options").replaceChildren(...COMMON.map(buildRow));
   $("other-options").replaceChildren(...others.map(buildRow));
@@ -73,12 +83,12 @@ function buildBox() {
 function change(texts) {
   typed[shownView.name] = texts;
   save("options", typed);
-  shownView.failure = null;
+  shownView.clearFailure();
   announce("options");
 }
 
 function describeDefault(name) {
-  const value = shownView.defaults[name] ?? connection.defaults[name];
+  const value = ownDefaultsOf(shownView)[name] ?? serverDefaultsOf(shownView).values[name];
   if (value === null) return name === "seed" ? "random" : "unset";
   const text = JSON.stringify(value);
   return ["[]", "{}", '""'].includes(text) ? "none" : text;
@@ -106,8 +116,8 @@ function drawProblems() {
 
 export function startOptions() {
   listen(["connected"], build);
-  listen(["view"], drawValues);
-  listen(["options", "progress"], drawProblems);
+  listen(["view", "model"], drawValues);
+  listen(["options", "failure"], drawProblems);
   $("reset-options").addEventListener("click", () => {
     change({});
     drawValues();

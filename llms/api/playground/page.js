@@ -11,11 +11,28 @@ export function element(tag, className = "", ...children) {
 }
 
 // Parts that do not know each other talk through these.
+const EVENTS = [
+  "connected", // the server has described its models and options
+  "disconnected", // it is away, or wants a key
+  "view", // another view is shown
+  "panel", // a side panel opened or closed
+  "model", // the shown view has another model
+  "options", // the shown view has other options
+  "progress", // a request began, got its first piece or ended
+  "failure", // a view's failure was set or cleared
+  "saved", // something was written to storage, or could not be
+];
 const announcements = new EventTarget();
-export const announce = (name) => announcements.dispatchEvent(new Event(name));
+
+function known(name) {
+  if (!EVENTS.includes(name)) throw new Error(`There is no event called ${name}.`);
+  return name;
+}
+
+export const announce = (name) => announcements.dispatchEvent(new Event(known(name)));
 
 export function listen(names, listener) {
-  for (const name of names) announcements.addEventListener(name, () => listener());
+  for (const name of names) announcements.addEventListener(known(name), () => listener());
 }
 
 // Writing the same text again would make a screen reader repeat it.

@@ -32,7 +32,9 @@ async function complete() {
   $("least-likely").disabled = true;
   sheet.replaceChildren(element("span", "given", prompt));
   follower.goToEnd();
-  await generate(views.probabilities, { prompt, logprobs: ALTERNATIVES }, (choice) => {
+  // A server's min_confidence is meant for suggestions, and would cut off the very tokens that this view is for.
+  const fields = { prompt, logprobs: ALTERNATIVES, min_confidence: 0 };
+  await generate(views.probabilities, fields, (choice) => {
     reply.add(choice);
     pieces = reply.pieces;
     follower.around(drawNewPieces);

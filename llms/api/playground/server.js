@@ -14,10 +14,9 @@ export function setKey(value) {
 }
 
 export class ServerError extends Error {
-  constructor(status, { message = `The server answered with status ${status}. Its log may say why.`, param } = {}) {
-    super(message);
-    this.status = status;
-    this.param = param;
+  constructor(status, { message, param, code } = {}) {
+    super(message ?? `The server answered with status ${status}. Its log may say why.`);
+    Object.assign(this, { status, param, code });
   }
 }
 

@@ -29,6 +29,13 @@ export function save(name, value) {
   announce("saved");
 }
 
+// Gives `adopt` what another tab saves, so that this one does not write its older copy over it.
+export function watch(name, fallback, adopt) {
+  addEventListener("storage", ({ key, newValue }) => key === PREFIX + name && adopt(JSON.parse(newValue) ?? fallback));
+  // A page that the Back button revives has missed those events.
+  addEventListener("pageshow", ({ persisted }) => persisted && !unsaved.has(name) && adopt(load(name, fallback)));
+}
+
 export function keepField(field) {
   const property = field.type === "checkbox" ? "checked" : "value";
   field[property] = load(field.id, field[property]);

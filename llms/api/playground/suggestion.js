@@ -14,9 +14,12 @@ export class Suggestion {
     this.suffix = text.slice(head);
   }
 
-  // `size` is "all", "line" or "word".
-  part(size) {
-    return this.text.match(PARTS[size])[0];
+  // `size` is "all", "line" or "word". A part longer than `limit` is cut after a line, or else a word, if it can be.
+  part(size, limit) {
+    const [part] = this.text.match(PARTS[size]);
+    if (part.length <= limit) return part;
+    const withNext = part.slice(0, limit + 1);
+    return (withNext.match(/^[^]*\S.*(?=\n)/) ?? withNext.match(/^[^]*\S(?=\s)/))?.[0] ?? part.slice(0, limit);
   }
 
   // Says whether an edit only entered the start of the suggestion. If so, the rest remains.

@@ -6,7 +6,7 @@ import { element, setText } from "./page.js";
 const MARKS = {
   waiting: "Waits for the reply above.",
   length: "Cut off at max_tokens, or at the end of the model's context.",
-  stopped: "Stopped.",
+  cancelled: "Stopped.",
   interrupted: "Interrupted when the page closed.",
   failed: "Failed.",
 };

@@ -5,13 +5,28 @@ import { load, save } from "./storage.js";
 class View {
   running = null; // the AbortController of the request under way
   latest = null; // the last request that got an answer, and what is known about that
-  failure = null; // why the last request failed
+  #failure = null;
 
   constructor(name, route, defaults) {
     this.name = name;
     this.route = route;
     this.defaults = defaults;
     this.tab = $(`${name}-tab`);
+  }
+
+  // Why the last request failed: a `message`, and the `param` that it is about.
+  get failure() {
+    return this.#failure;
+  }
+
+  fail(failure) {
+    this.#failure = failure;
+    announce("failure");
+  }
+
+  clearFailure() {
+    this.#failure = null;
+    announce("failure");
   }
 
   stop() {
