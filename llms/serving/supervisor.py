@@ -9,6 +9,7 @@ import signal
 import sys
 import threading
 import time
+from pathlib import Path
 from types import TracebackType
 
 import circus.controller
@@ -20,6 +21,7 @@ from configs import lineup, strict
 from configs.errors import TabstopError
 from configs.generation import GenerationOptions
 from configs.settings import DEFAULT_MODEL, Settings
+from llms.backends.native import packed_entries
 from llms.serving.addresses import cannot_listen, claimable_address, is_loopback
 from llms.serving.budget import share_out
 from llms.serving.follower import follow_if_not_first
@@ -64,6 +66,7 @@ def prepare_to_serve(is_bento: bool) -> None:
             share_out(offers, settings.memory_mb)
     except TabstopError as error:
         sys.exit(f"Error: {error}")
+    threading.Thread(target=packed_entries.read_ahead, args=(Path(offers[0].stored.path),), daemon=True).start()
     os.environ[lineup.MODELS_VARIABLE] = lineup.as_json([each.resolved for each in offers])
     if len(offers) > 1 or offers[0].llm.settings.idle_unload is not None:
         # glibc gives each thread an arena, and each would keep some of a closed model's memory.

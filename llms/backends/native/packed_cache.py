@@ -12,22 +12,20 @@ from pathlib import Path
 import filelock
 
 from llms.backends import resources
-from llms.backends.native import packed_file
+from llms.backends.native import packed_entries, packed_file
 from llms.backends.native.kernels.processor import LANES
 from llms.backends.native.packed import PackedDecoder
+from llms.backends.native.packed_entries import MODEL, WEIGHTS
 
 logger = logging.getLogger("tabstop")
 
-_WEIGHTS, _MODEL = "weights", "model"
 # What is left free on the disk.
 _RESERVE = 2 << 30
 
 
 class PackedCache:
-    """An entry is a folder with the weights, and a link to the stored model whose deletion also ends the entry."""
-
     def __init__(self, most_bytes: int) -> None:
-        self._root, self._most_bytes = resources.cache_folder() / "packed", most_bytes
+        self._root, self._most_bytes = packed_entries.root(), most_bytes
 
     def get(self, model: Path, family: str, precision: str, pack: Callable[[], PackedDecoder]) -> PackedDecoder:
         entry = self._root / hashlib.sha256(os.fsencode(f"{model} {family} {precision} {LANES}")).hexdigest()[:24]
@@ -50,7 +48,7 @@ class PackedCache:
 
     def remove_orphans(self) -> None:
         for entry in self._entries():
-            if (entry / _MODEL).is_symlink() and not (entry / _MODEL).exists():
+            if (entry / MODEL).is_symlink() and not (entry / MODEL).exists():
                 shutil.rmtree(entry, ignore_errors=True)
 
     def _entries(self) -> list[Path]:
@@ -60,7 +58,7 @@ class PackedCache:
 
     def _read(self, entry: Path, version: str) -> PackedDecoder | None:
         try:
-            with (entry / _WEIGHTS).open("rb") as file:
+            with (entry / WEIGHTS).open("rb") as file:
                 decoder = packed_file.read(file, version)
         except OSError:
             return None
@@ -84,8 +82,8 @@ class PackedCache:
                 with partial.open("wb") as file:
                     packed_file.write(file, decoder, version)
                 entry.mkdir()
-                (entry / _MODEL).symlink_to(model)
-                partial.replace(entry / _WEIGHTS)
+                (entry / MODEL).symlink_to(model)
+                partial.replace(entry / WEIGHTS)
             finally:
                 partial.unlink(missing_ok=True)
 
@@ -93,7 +91,7 @@ class PackedCache:
         found = []
         for entry in self._entries():
             with contextlib.suppress(OSError):
-                found.append((entry.stat().st_mtime_ns, (entry / _WEIGHTS).stat().st_size, entry))
+                found.append((entry.stat().st_mtime_ns, (entry / WEIGHTS).stat().st_size, entry))
         used = sum(size for _, size, _ in found)
         most = min(self._most_bytes, used + shutil.disk_usage(self._root).free - _RESERVE)
         if needed > most:
