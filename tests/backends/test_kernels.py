@@ -3,6 +3,7 @@ import re
 import subprocess
 import sys
 import threading
+from unittest import mock
 
 import llvmlite.binding
 import numpy as np
@@ -14,9 +15,10 @@ from hypothesis import strategies as st
 
 from llms import LLM
 from llms.backends.decoder import Linear
-from llms.backends.native import formats, precisions
+from llms.backends.native import formats, pool, precisions
 from llms.backends.native.kernels import compiler, linear, processor
 from llms.backends.native.kernels.block_tiles import Scaling
+from llms.backends.native.kernels.dispatch import STAGE
 from llms.backends.native.kernels.functions import Activation
 from llms.backends.native.memory import Activations, Arena, padded
 from llms.backends.native.packing import Part, pack
@@ -27,6 +29,7 @@ from llms.store.blocks import BlockMatrix
 from tests.support import PROJECT, checkpoints, quantised
 from tests.support.checkpoints import IDS
 from tests.support.engines import all_logits
+from tests.support.waiting import wait_until
 
 AVX2 = "+avx,+avx2,+fma,+f16c"
 ACTIVATIONS = {
@@ -222,3 +225,16 @@ def test_on_arm_integer_tiles_widen_or_use_sdot_and_spill_nothing(name, monkeypa
     loops = [block for block in blocks if f"\t{multiply}\tv" in block]
     assert len(loops) >= processor.INTEGER_TILE_ROWS
     assert not [line for loop in loops for line in re.findall(r"\t(?:st|ld)[rp]\tq.*\[sp|\tmla\tv.*", loop)]
+
+
+def test_a_step_that_begins_as_a_helper_gives_up_wakes_it_again(monkeypatch):
+    visits, may_return = [], threading.Event()
+    helping = mock.Mock(side_effect=lambda *_: (visits.append(1), may_return.wait()))
+    monkeypatch.setattr(pool, "help_out", helping)
+    threads, no_stages = pool.Pool(2, 64), np.zeros(1, STAGE)
+    threads.run(no_stages, 1)
+    wait_until(lambda: visits)
+    threads.run(no_stages, 1)
+    may_return.set()
+    wait_until(lambda: len(visits) == 2, seconds=20)
+    threads.close()

@@ -53,5 +53,5 @@ class Pool:
     def _help(self, alarm: threading.Event, scratch: int) -> None:
         while not self._closed:
             alarm.wait()
+            alarm.clear()  # first, or a step that begins while this thread waits for the GIL would not wake it
             help_out(self._board, scratch)
-            alarm.clear()

@@ -2,11 +2,12 @@
 
 from numba.core.registry import cpu_target
 
-_triple, _, _features = cpu_target.target_context.codegen().magic_tuple()
+_triple, _name, _features = cpu_target.target_context.codegen().magic_tuple()
 _FEATURES = {feature[1:] for feature in _features.split(",") if feature.startswith("+")}
 
 IS_X86 = _triple.startswith("x86_64")
 IS_ARM = _triple.startswith(("aarch64", "arm64"))
+IS_ZEN = _name.startswith("znver")
 
 # Without these, LLVM calls a library function per lane: slow for FMA, and missing for float16.
 HAS_FMA = IS_ARM or "fma" in _FEATURES
