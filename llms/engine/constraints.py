@@ -6,17 +6,19 @@ import math
 from typing import TYPE_CHECKING, Protocol
 
 import numpy as np
-from numpy.typing import NDArray
 
 from configs.errors import InvalidValueError
-from llms.engine.rows import Row
+from llms.engine.rows import Row, Scores
 from llms.engine.task import Task
 from llms.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher
 
-Mask = NDArray[np.bool_]
+# For each byte of llguidance's bitmask, the ceilings of its eight tokens.
+_CEILINGS_OF_BYTE = np.where(
+    np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1, bitorder="little"), math.inf, -math.inf
+).astype(np.float32)
 
 
 class Constraint(Protocol):
@@ -29,7 +31,8 @@ class Constraint(Protocol):
     @property
     def has_ended(self) -> bool: ...
 
-    def allowed(self) -> Mask: ...
+    def ceilings(self) -> Scores:
+        """+inf for each token that is allowed, and -inf for the others. Applying them needs no branch."""
 
     def accept(self, token: int) -> None: ...
 
@@ -44,11 +47,11 @@ def new_constraint(task: Task, tokenizer: Tokenizer) -> Constraint:
     return _Healing(tokenizer.join(task.taken_back), tokenizer)
 
 
-def restricted(scores: Row, unadjusted: Row, allowed: Mask) -> Row:
+def restricted(scores: Row, unadjusted: Row, ceilings: Scores) -> Row:
     """If the request's bans leave none of the allowed tokens, the bans yield."""
-    kept = np.where(allowed, scores.values, np.float32(-math.inf))
+    kept = np.minimum(scores.values, ceilings)
     if scores is not unadjusted and kept.max() == -math.inf:
-        return restricted(unadjusted, unadjusted, allowed)
+        return restricted(unadjusted, unadjusted, ceilings)
     return unadjusted.with_values(kept)
 
 
@@ -62,10 +65,10 @@ class _Healing:
     def is_active(self) -> bool:
         return bool(self._owed)
 
-    def allowed(self) -> Mask:
-        mask = np.zeros(self._tokenizer.size, np.bool_)
-        mask[self._tokenizer.agreeing_with(self._owed)] = True
-        return mask
+    def ceilings(self) -> Scores:
+        ceilings = np.full(self._tokenizer.size, -math.inf, np.float32)
+        ceilings[self._tokenizer.agreeing_with(self._owed)] = math.inf
+        return ceilings
 
     def accept(self, token: int) -> None:
         self._owed = self._owed and self._owed[len(self._tokenizer.token_bytes(token)) :]
@@ -81,10 +84,10 @@ class _Grammar:
         self._matcher, self._end_ids, self._option, self._size = matcher, end_ids, option, vocabulary_size
         self.has_ended = False
 
-    def allowed(self) -> Mask:
+    def ceilings(self) -> Scores:
         bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
         self._require_no_error()
-        return np.unpackbits(bits, count=self._size, bitorder="little").view(np.bool_)
+        return _CEILINGS_OF_BYTE.take(bits, axis=0).ravel()[: self._size]
 
     def accept(self, token: int) -> None:
         self._matcher.consume_token(token)

@@ -146,7 +146,7 @@ class SamplingJob(Job):
         if (token := row.drawn.get(choice.index)) is None:
             scores = self._adjust(row, sequence.tokens, reply.length)
             if choice.constraint.is_active:
-                scores = restricted(scores, row, choice.constraint.allowed())
+                scores = restricted(scores, row, choice.constraint.ceilings())
             token = choice.sampler.choose(scores, self._quantile(choice.index, len(sequence.tokens)))
         sequence.tokens.append(token)
         choice.constraint.accept(token)
