@@ -86,7 +86,8 @@ def rewrite(rounds: int) -> Iterator[str]:
 
 def _rewrite(llm: LLM, number: int) -> dict[str, tuple[float, float]]:
     """Random weights cannot rewrite, so a logits processor forces the reply. Every step is still computed."""
-    lines, others = (workloads.passage(first + number, 3000).splitlines(keepends=True)[:21] for first in (900, 950))
+    passages = (workloads.passage(first + number, 3000) for first in (900, 950, 970))
+    lines, others, unrelated = (each.splitlines(keepends=True)[:21] for each in passages)
     at = next(at for at in range(10, 21) if lines[at].strip())
     indent = lines[at].removesuffix(lines[at].lstrip())
     region, reply = "".join(lines), "".join([*lines[:at], indent + max(others[1:], key=len).lstrip(), *lines[at + 1 :]])
@@ -113,7 +114,10 @@ def _rewrite(llm: LLM, number: int) -> dict[str, tuple[float, float]]:
         "With `prediction`": (without[plain], seconds(plain, prediction=region)),
         "From a Sweep prompt": (without[sweep], seconds(sweep)),
         # Not against speculation off, or drafts from the reply's own tokens would hide the loss.
-        "With a wholly wrong `prediction`, against none": (seconds(plain), seconds(plain, prediction="".join(others))),
+        "With a wholly wrong `prediction`, against none": (
+            seconds(plain),
+            seconds(plain, prediction="".join(unrelated)),
+        ),
     }
     return {name: (slow / quick, prefill / quick) for name, (slow, quick) in took.items()}
 
