@@ -49,7 +49,7 @@ def test_every_command_has_the_flags_that_it_is_shown_with():
 
 def test_every_variable_and_make_target_exists():
     text = "\n".join(snippets())
-    fields = (*attrs.fields_dict(Settings), *attrs.fields_dict(GenerationOptions), "models", "config", "url")
+    fields = (*attrs.fields_dict(Settings), *attrs.fields_dict(GenerationOptions), "models", "config", "url", "port")
     assert set(re.findall(r"TABSTOP_[A-Z_]+", text)) <= set(map(strict.variable_name, fields))
     targets = re.findall(r"(?m)^([\w-]+):", (PROJECT / "Makefile").read_text())
     assert set(re.findall(r"(?m)^make ([\w-]+)", text)) <= set(targets)

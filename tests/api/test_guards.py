@@ -308,7 +308,7 @@ VALUES = st.recursive(
 
 @st.composite
 def fields_of(draw, schema):
-    names = draw(st.lists(st.sampled_from(sorted(schema["properties"])), max_size=3))
+    names = draw(st.lists(st.sampled_from(sorted(schema["properties"])), max_size=3)) if schema["properties"] else []
     kinds = {name: schema["properties"][name]["anyOf"][0] for name in names}
     return {name: draw(VALUES | fields_of(kind) if "properties" in kind else VALUES) for name, kind in kinds.items()}
 

@@ -44,7 +44,7 @@ def test_plain_json_is_read_whatever_its_header_claims(client, encoding):
         ("/v1/v1/engines/tabstop/completions", "POST /v1/engines/{engine}/completions"),
         ("/v1/chat/completions/chat/completions", "POST /v1/chat/completions"),
         ("/v1/embeddings", None),
-        ("/api/generate", None),
+        ("/api/blobs", None),
         ("/v1", None),
     ],
 )

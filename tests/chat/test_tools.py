@@ -35,6 +35,7 @@ def test_a_templates_format_is_found_from_how_it_writes_a_call(name):
     assert ChatTemplate(TEMPLATES[name]).call_format.name == name
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("name", [*TEMPLATES, "no place"])
 @pytest.mark.parametrize("parameters", [WEATHER["function"]["parameters"], RICH], ids=["weather", "rich"])
 def test_a_named_call_by_a_model_that_writes_at_random_is_valid(speaking, name, parameters):

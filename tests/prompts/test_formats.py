@@ -10,7 +10,8 @@ from configs.errors import InvalidValueError
 from configs.generation import GenerationOptions
 from configs.request import Editor, File, Request
 from llms import LLM
-from llms.serving.host import _welcome
+from llms.serving.offers import Catalogue, Offer
+from llms.serving.welcome import welcome
 from tests.support import checkpoints
 from tests.support import vocabularies as v
 from tests.support.forcing import forced
@@ -123,19 +124,23 @@ def test_codestral_ends_where_it_heads_another_file(model):
     assert "".join(event.text for event in stream) == "1"
 
 
+def banner(llm):
+    return welcome(Catalogue([Offer(llm)]))
+
+
 def test_an_unknown_order_is_said_to_be_assumed_and_can_be_set(tmp_path, caplog, model):
     folder = build("Mellum2-12B", tmp_path, like="my-fine-tune")
     with LLM.from_pretrained(folder) as llm:
-        assert "starcoder (prefix first), assumed" in _welcome(llm)
+        assert "starcoder (prefix first), assumed" in banner(llm)
         assert "--fim-format mellum" in caplog.text
         llm.close()
         assert llm.model_facts.fim_format.is_assumed
     with LLM.from_pretrained(folder, fim_format="mellum") as llm:
-        assert (seen(llm, "x", "y", BESIDE), "assumed" in _welcome(llm)) == (MELLUM_TEXT, False)
+        assert (seen(llm, "x", "y", BESIDE), "assumed" in banner(llm)) == (MELLUM_TEXT, False)
     with LLM.from_pretrained(folder, fim_format="none") as llm:
-        assert (seen(llm, "x", "y"), "cannot see the suffix" in _welcome(llm)) == ("x", True)
+        assert (seen(llm, "x", "y"), "cannot see the suffix" in banner(llm)) == ("x", True)
         assert seen(llm, PLAIN_TEXT) == PLAIN_TEXT
-    assert "mellum (suffix first)\n" in _welcome(model("Mellum-4b-base"))
+    assert "mellum (suffix first)\n" in banner(model("Mellum-4b-base"))
 
 
 def test_a_fine_tune_is_known_by_the_name_of_its_base(tmp_path):

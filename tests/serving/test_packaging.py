@@ -27,7 +27,9 @@ def test_every_package_that_the_source_imports_is_declared():
     nodes = [node for file in files for node in ast.walk(ast.parse(file.read_text()))]
     modules = {alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names}
     modules |= {node.module for node in nodes if isinstance(node, ast.ImportFrom)}
-    outside = {name.partition(".")[0] for name in modules} - sys.stdlib_module_names - {"llms", "configs", "torch_npu"}
+    with_a_devices_torch = {"torch_npu", "triton"}
+    outside = {name.partition(".")[0] for name in modules} - sys.stdlib_module_names - with_a_devices_torch
+    outside -= {"llms", "configs"}
     used_by_transformers = {"protobuf", "sentencepiece"}
     owners = importlib.metadata.packages_distributions()
     assert {owners[name][0].lower().replace("_", "-") for name in outside} == declared - used_by_transformers

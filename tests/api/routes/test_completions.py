@@ -104,5 +104,5 @@ def test_each_request_logs_one_line_without_its_text(api, caplog):
             json={"prompt": "secret\n", "seed": 7, "max_tokens": 3, "ignore_eos": True, "raw": True},
         )
     (line,) = [record.message for record in caplog.records if record.name == "tabstop"]
-    assert re.search(r"done: 2 tokens in, \d cached, 3 out, wait \d+ ms, [\d.]+ tokens/s, seed 7$", line)
+    assert re.search(r"done: 2 tokens in, \d cached, 3 out, wait \d+ ms, [\d.]+ tokens/s, seed 7, model \S+$", line)
     assert "secret" not in line
