@@ -4,7 +4,7 @@ import re
 
 import attrs
 
-from configs.request import MAX_KEYSTROKE_WIDTH, Priority, Request
+from configs.request import Request
 
 _CURSORS = re.compile(r"<\|(?:cursor|user_cursor|user_cursor_is_here)\|>")
 _BLANK_OR_FENCE = re.compile(r"\s*(?:```.*\n)?")
@@ -30,14 +30,13 @@ def expected_reply(request: Request) -> str | None:
 
 
 def with_its_defaults(request: Request) -> Request:
-    """Its client needs the reply's markers, and its user is typing."""
+    """Its client needs the reply's markers, and the likeliest edit."""
     options, chosen = request.options, request.chosen_options
     if "skip_special_tokens" not in chosen:
         options = attrs.evolve(options, skip_special_tokens=False)
     if not ("temperature" in chosen or options.do_sample or options.mirostat_mode):
         options = attrs.evolve(options, temperature=0)
-    priority = request.priority or (Priority.KEYSTROKE if options.width <= MAX_KEYSTROKE_WIDTH else None)
-    return attrs.evolve(request, options=options, path="", priority=priority)
+    return attrs.evolve(request, options=options, path="")
 
 
 def in_message(text: str) -> str | None:

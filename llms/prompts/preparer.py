@@ -119,7 +119,7 @@ class Preparer:
             echo_from=echo_from,
             first_offset=self._first_offset(sent),
             starts_text=not (prompt.taken_back or grammar) and text_starts_at <= prompt.lead,
-            priority=_priority(request),
+            priority=_priority(request, is_from_editor=request.editor is not None or unchanged is not None),
             owner=request.owner,
             speculation=self._settings.speculation,
             prediction=self._prediction(request, prompt, unchanged),
@@ -193,10 +193,10 @@ class Preparer:
         return [each for each in chain if isinstance(each, TextFilter)]
 
 
-def _priority(request: Request) -> Priority:
+def _priority(request: Request, is_from_editor: bool) -> Priority:
     options = request.options
     # An editor's request for no tokens only warms the cache.
-    is_keystroke = request.editor is not None and options.max_tokens != 0 and options.width <= MAX_KEYSTROKE_WIDTH
+    is_keystroke = is_from_editor and options.max_tokens != 0 and options.width <= MAX_KEYSTROKE_WIDTH
     return request.priority or (Priority.KEYSTROKE if is_keystroke else Priority.NORMAL)
 
 

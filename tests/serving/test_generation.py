@@ -12,6 +12,7 @@ from llms.serving import reply_size
 from tests.support.http import guarded, metric
 
 PATH = "/v1/completions"
+NEXT_EDIT = "<|file_sep|>current/a\nb\n<|file_sep|>updated/a\n"
 
 
 @pytest.fixture
@@ -45,6 +46,8 @@ def tasks(client, monkeypatch):
         ("/v1/engines/e/completions", {"n": 3}, Priority.KEYSTROKE),
         ("/infill", {"n_cmpl": 3, "raw": True}, Priority.KEYSTROKE),
         ("/infill", {"max_tokens": 0}, Priority.NORMAL),
+        (PATH, {"prompt": NEXT_EDIT}, Priority.KEYSTROKE),
+        (PATH, {"prompt": NEXT_EDIT, "max_tokens": 0}, Priority.NORMAL),
     ],
 )
 def test_which_requests_are_keystrokes(client, tasks, path, body, priority):
