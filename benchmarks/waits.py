@@ -1,6 +1,8 @@
 """Three waits that a user feels, at the 1.5B shape: a start, a keystroke when the prompt moves, and a rewrite."""
 
+import collections
 import functools
+import itertools
 import statistics
 import sys
 import time
@@ -97,28 +99,36 @@ def _rewrite(llm: LLM, number: int) -> dict[str, tuple[float, float]]:
         "".join(f"<|file_sep|>{part}/a.py\n{region}" for part in ("original", "current")) + "<|file_sep|>updated/a.py\n"
     )
 
+    salts = (f"{number} {run}" for run in itertools.count())
+    prefill_seconds = collections.defaultdict(list)
+
     def seconds(prompt: str, speculation: bool = True, **options: Any) -> float:
         def force(input_ids: Any, scores: Any) -> Any:
             scores[0, ids[input_ids.shape[1] - len(stream.task.prompt)]] += 1000
             return scores
 
-        stream = llm.stream(prompt, logits_processor=[force], **{"max_tokens": len(ids), "temperature": 0} | options)
+        # A cache of its own, with only the prompt in it: an earlier run's reply would be drafted from.
+        options |= {"cache_salt": next(salts), "temperature": 0}
+        began = time.perf_counter()
+        llm.generate(prompt, max_tokens=0, cache_salt=options["cache_salt"])
+        prefill_seconds[prompt].append(time.perf_counter() - began)
+
+        stream = llm.stream(prompt, logits_processor=[force], max_tokens=len(ids), **options)
         stream.task, began = attrs.evolve(stream.task, speculation=speculation), time.perf_counter()
         text = "".join(event.text for event in stream)
-        assert text == reply or "max_tokens" in options
+        assert text == reply
         return time.perf_counter() - began
 
-    prefill = seconds(sweep, max_tokens=0) / len(llm.tokenizer.encode(sweep, markers=True)) * len(ids)
-    without = {prompt: seconds(prompt, speculation=False) for prompt in (plain, sweep)}
     took = {
-        "With `prediction`": (without[plain], seconds(plain, prediction=region)),
-        "From a Sweep prompt": (without[sweep], seconds(sweep)),
+        "With `prediction`": (seconds(plain, speculation=False), seconds(plain, prediction=region)),
+        "From a Sweep prompt": (seconds(sweep, speculation=False), seconds(sweep)),
         # Not against speculation off, or drafts from the reply's own tokens would hide the loss.
         "With a wholly wrong `prediction`, against none": (
             seconds(plain),
             seconds(plain, prediction="".join(unrelated)),
         ),
     }
+    prefill = statistics.mean(prefill_seconds[sweep]) / len(llm.tokenizer.encode(sweep, markers=True)) * len(ids)
     return {name: (slow / quick, prefill / quick) for name, (slow, quick) in took.items()}
 
 
