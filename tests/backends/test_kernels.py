@@ -223,7 +223,7 @@ def test_on_arm_integer_tiles_widen_or_use_sdot_and_spill_nothing(name, monkeypa
     multiply = "smlal" if name == "linear_int8" else "sdot" if processor.HAS_BYTE_DOT else "smull"
     blocks = re.split(r"\n\.LBB\w+:", compiler._entry_points[-1]._library.get_asm_str())
     loops = [block for block in blocks if f"\t{multiply}\tv" in block]
-    assert len(loops) >= processor.INTEGER_TILE_ROWS
+    assert len(loops) >= (processor.INT8_TILE_ROWS if name == "linear_int8" else processor.BLOCK_TILE_ROWS)
     assert not [line for loop in loops for line in re.findall(r"\t(?:st|ld)[rp]\tq.*\[sp|\tmla\tv.*", loop)]
 
 

@@ -15,9 +15,9 @@ import numpy as np
 
 from llms.backends.native.kernels.compiler import kernel
 from llms.backends.native.kernels.integers import join_nibbles, load_bits, quad_arithmetic
-from llms.backends.native.kernels.machine import Pointer, Record, forget_memory, pointer, switch, unrolled
-from llms.backends.native.kernels.prefetching import Lookahead, prefetch_step
-from llms.backends.native.kernels.processor import INTEGER_TILE_ROWS, LANES
+from llms.backends.native.kernels.machine import Pointer, Record, pointer, switch, unrolled
+from llms.backends.native.kernels.prefetching import prefetch_ahead
+from llms.backends.native.kernels.processor import BLOCK_TILE_ROWS, IS_ARM, LANES
 from llms.backends.native.kernels.tiles import GROUP, clear_row
 from llms.backends.native.kernels.vector import Vector, fma, int_registers, load, splat, store
 
@@ -59,11 +59,49 @@ def _scale_and_offset(scaling: int, bits: int, section: int, run: int) -> tuple[
     return scale, scale * -middle
 
 
-def block_tile(bits: int) -> Any:
-    """The result is called as `tile(height, arguments)`."""
+def _tile(bits: int, unpack: Any) -> Any:
+    """Adds one run's products to a few rows of `out`. The result is called as `tile(height, arguments)`."""
     empty_sums, dot_quads, scaled = quad_arithmetic(bits)
-    quads, runs_per_group = run_length(bits) // 4, GROUP // run_length(bits)
-    integer_bytes = run_length(bits) * bits // 8 * LANES
+    quads = run_length(bits) // 4
+
+    @kernel
+    def add_product(row: int, sums: Pointer, quad: int, weights: Vector) -> None:
+        sums[row] = dot_quads(pointer(quad + row * INPUT_BYTES, np.int8), weights, sums[row])
+
+    @kernel
+    def add_scaled(row: int, sums: Pointer, x: int, part: int, scale: Vector, offset: Vector, out: Pointer) -> None:
+        factors = pointer(x + row * INPUT_BYTES + GROUP, np.float32)
+        with_offset = fma(offset, factors[1 + part], load(out + row * LANES))
+        store(out + row * LANES, fma(scaled(sums[row], scale), factors[0], with_offset))
+
+    def of_height(height: int) -> Any:
+        clear, add_products, add_all_scaled = (unrolled(body, height) for body in (clear_row, add_product, add_scaled))
+
+        @kernel
+        def add_quad(quad: int, sums: Pointer, x: int, words: int, unpacked: Pointer) -> None:
+            # A run would fill all of Arm's registers, so there each tile unpacks it again.
+            add_products(sums, x + 4 * quad, unpack(words, quad) if IS_ARM else unpacked[quad])
+
+        add_quads = unrolled(add_quad, quads)
+
+        @kernel
+        def tile(x: int, part: int, words: int, unpacked: Pointer, scale: Vector, offset: Vector, out: Pointer) -> None:
+            """`x` has the rows' group of inputs, and the run is its `part`."""
+            sums = int_registers()
+            clear(sums, empty_sums())
+            add_quads(sums, x + 4 * quads * part, words, unpacked)
+            add_all_scaled(sums, x, part, scale, offset, out)
+
+        return tile
+
+    return switch([of_height(height) for height in range(1, BLOCK_TILE_ROWS + 1)])
+
+
+def panel_product(bits: int) -> Any:
+    """A kernel that multiplies rows by a panel. Each run is unpacked once, and then serves every tile of rows."""
+    length = run_length(bits)
+    quads, runs_per_group, runs_per_section = length // 4, GROUP // length, SECTION // length
+    integer_bytes = length * bits // 8 * LANES
 
     @kernel
     def unpack(words: int, quad: int) -> Vector:
@@ -74,47 +112,31 @@ def block_tile(bits: int) -> Any:
         return join_nibbles(low, load_bits(high_word, quad * (bits - 4), bits - 4))
 
     @kernel
-    def add_product(row: int, sums: Pointer, quad: int, weights: Vector) -> None:
-        sums[row] = dot_quads(pointer(quad + row * INPUT_BYTES, np.int8), weights, sums[row])
+    def keep_quad(quad: int, words: int, unpacked: Pointer) -> None:
+        unpacked[quad] = unpack(words, quad)
+
+    unpack_run, tile = unrolled(keep_quad, quads), _tile(bits, unpack)
 
     @kernel
-    def add_scaled(
-        row: int, sums: Pointer, inputs: int, part: int, scale: Vector, offset: Vector, out: Pointer
-    ) -> None:
-        factors = pointer(inputs + row * INPUT_BYTES + GROUP, np.float32)
-        with_offset = fma(offset, factors[1 + part], load(out + row * LANES))
-        store(out + row * LANES, fma(scaled(sums[row], scale), factors[0], with_offset))
+    def multiply(x: int, rows: int, stride: int, panel: int, end: int, layer: Record, out: Pointer) -> None:
+        """`x` is [group][row][INPUT_BYTES], with `stride` bytes from group to group. Prefetching stops at `end`."""
+        unpacked, scaling = int_registers(), layer.scaling
+        section_factor_bytes, run_factor_bytes = layer.section_factor_bytes, layer.run_factor_bytes
+        for row in range(rows):
+            store(out + row * LANES, splat(0))
+        section = stop = panel
+        for index in range(layer.depth // length):
+            start = run = stop
+            if index % runs_per_section == 0:
+                section, run = start, start + section_factor_bytes
+            words = run + run_factor_bytes
+            stop = words + integer_bytes
+            prefetch_ahead(start, stop, end)
+            scale, offset = _scale_and_offset(scaling, bits, section, run)
+            unpack_run(words, unpacked)
+            group, part = divmod(index, runs_per_group)
+            for row in range(0, rows, BLOCK_TILE_ROWS):
+                inputs, height = x + group * stride + row * INPUT_BYTES, min(BLOCK_TILE_ROWS, rows - row)
+                tile(height, (inputs, part, words, unpacked, scale, offset, out + row * LANES))
 
-    def of_height(height: int) -> Any:
-        clear, add_products, add_all_scaled = (unrolled(body, height) for body in (clear_row, add_product, add_scaled))
-
-        @kernel
-        def add_quad(quad: int, sums: Pointer, inputs: int, words: int) -> None:
-            add_products(sums, inputs + 4 * quad, unpack(words, quad))
-
-        add_run = unrolled(add_quad, quads)
-
-        @kernel
-        def tile(x: int, stride: int, panel: int, layer: Record, ahead: Lookahead, out: Pointer) -> None:
-            """`x` is the address of [group][row][INPUT_BYTES], with `stride` bytes from group to group."""
-            sums, scaling, runs = int_registers(), layer.scaling, layer.depth // GROUP * runs_per_group
-            section_factors, run_bytes = layer.section_factor_bytes, layer.run_factor_bytes + integer_bytes
-            for row in range(height):
-                store(out + row * LANES, splat(0))
-            for index in range(runs):
-                section_index, place = divmod(index, SECTION // GROUP * runs_per_group)
-                section = panel + section_index * (section_factors + SECTION // GROUP * runs_per_group * run_bytes)
-                run = section + section_factors + place * run_bytes
-                words = run + run_bytes - integer_bytes
-                group, part = divmod(index, runs_per_group)
-                inputs = x + group * stride
-                prefetch_step(ahead, index)
-                clear(sums, empty_sums())
-                add_run(sums, inputs + 4 * quads * part, words)
-                scale, offset = _scale_and_offset(scaling, bits, section, run)
-                add_all_scaled(sums, inputs, part, scale, offset, out)
-                forget_memory()  # no registers are left for `out`
-
-        return tile
-
-    return switch([of_height(height) for height in range(1, INTEGER_TILE_ROWS + 1)])
+    return multiply

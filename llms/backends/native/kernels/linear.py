@@ -5,12 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from llms.backends.native.kernels.block_tiles import INPUT_BYTES, block_tile, run_length
+from llms.backends.native.kernels.block_tiles import INPUT_BYTES, panel_product
 from llms.backends.native.kernels.compiler import kernel, stage_kernel
 from llms.backends.native.kernels.functions import activate
 from llms.backends.native.kernels.machine import Pointer, Record, item_size, pointer, record
-from llms.backends.native.kernels.prefetching import lookahead
-from llms.backends.native.kernels.processor import INTEGER_TILE_ROWS, LANES, TILE_ROWS
+from llms.backends.native.kernels.processor import INT8_TILE_ROWS, LANES, TILE_ROWS
 from llms.backends.native.kernels.tiles import BLOCKS_AHEAD, GROUP, block_stride, float_tile, int8_tile
 from llms.backends.native.kernels.vector import fma, load, store
 
@@ -119,27 +118,24 @@ def linear_int8(arguments: int, rows: int, unit: int, scratch: int) -> None:
     for block in range(start, stop):
         for part in range(layer.parts):
             panel = layer.weights + (block * layer.parts + part) * layer.panel_bytes
-            for row in range(0, count, INTEGER_TILE_ROWS):
+            for row in range(0, count, INT8_TILE_ROWS):
                 out = sums + (part * ROWS_PER_UNIT + row) * LANES
-                int8_tile(min(INTEGER_TILE_ROWS, count - row), (source + row * pairs, stride, panel, groups, out))
+                int8_tile(min(INT8_TILE_ROWS, count - row), (source + row * pairs, stride, panel, groups, out))
         _finish(layer, rows, first, count, block, sums)
 
 
 def _block_linear(bits: int) -> Any:
-    tile, length = block_tile(bits), run_length(bits)
+    multiply = panel_product(bits)
 
     @kernel
     def run(layer: Record, rows: int, unit: int, scratch: int) -> None:
         first, count, start, stop = _share(layer, rows, unit)
         sums, stride = pointer(scratch, np.float32), block_stride(rows) // LANES * INPUT_BYTES
-        tiles, end = -(-count // INTEGER_TILE_ROWS), layer.weights + stop * layer.parts * layer.panel_bytes
+        x, end = layer.source + first * INPUT_BYTES, layer.weights + stop * layer.parts * layer.panel_bytes
         for block in range(start, stop):
             for part in range(layer.parts):
                 panel = layer.weights + (block * layer.parts + part) * layer.panel_bytes
-                for index, row in enumerate(range(0, count, INTEGER_TILE_ROWS)):
-                    ahead = lookahead(panel, layer.panel_bytes, layer.depth // length, index, tiles, end)
-                    x, out = layer.source + (first + row) * INPUT_BYTES, sums + (part * ROWS_PER_UNIT + row) * LANES
-                    tile(min(INTEGER_TILE_ROWS, count - row), (x, stride, panel, layer, ahead, out))
+                multiply(x, count, stride, panel, end, layer, sums + part * ROWS_PER_UNIT * LANES)
             _finish(layer, rows, first, count, block, sums)
 
     return run

@@ -16,24 +16,15 @@ _DISTANCE = _PAGE // 2 if IS_ZEN else _WINDOW
 # A turn asks for one line of each page.
 _TURN_BYTES = _PAGES * CACHE_LINE
 
-# Where a tile starts asking, how many bytes it asks for with each of its steps, and where its unit's weights end.
-Lookahead = tuple[int, int, int]
-
 
 @kernel
-def lookahead(panel: int, panel_bytes: int, steps: int, tile: int, tiles: int, end: int) -> Lookahead:
-    """Several tiles on one panel share the asking for the next, so that memory works all the while they do."""
-    distance = _DISTANCE if tiles == 1 else _DISTANCE + panel_bytes
-    return panel + distance + tile * panel_bytes // tiles, panel_bytes // (tiles * steps) + 1, end
+def prefetch_ahead(start: int, stop: int, end: int) -> None:
+    """Asks for as many bytes as are being read from `start` to `stop`, but `_DISTANCE` further on.
 
-
-@kernel
-def prefetch_step(ahead: Lookahead, step: int) -> None:
-    """Windows are counted back from the end, past which lies another thread's unit."""
-    start, pace, end = ahead
-    position = start - end + step * pace
-    turn = position & -_TURN_BYTES
-    while turn + _TURN_BYTES <= min(0, position + pace):
+    Windows are counted back from `end`, past which lies another thread's unit.
+    """
+    turn = (start + _DISTANCE - end) & -_TURN_BYTES
+    while turn + _TURN_BYTES <= min(0, stop + _DISTANCE - end):
         line = end + (turn & -_WINDOW) + (turn & (_WINDOW - 1)) // _PAGES
         for page in range(_PAGES):
             prefetch(line + page * _PAGE)

@@ -28,7 +28,10 @@ LANES = max(16, 2 * REGISTER_LANES)
 # A tile's sums take three quarters of the registers, which leaves room for a row of weights.
 TILE_ROWS = _REGISTERS * 3 // 4 // (LANES // REGISTER_LANES)
 
-# An integer tile also holds what it unpacks, and each output's scale and offset. x86 can leave those in memory.
-INTEGER_TILE_ROWS = TILE_ROWS if IS_X86 else 4
+# An int8 tile also holds what it widens, and each output's scale. x86 can leave those in memory.
+INT8_TILE_ROWS = TILE_ROWS if IS_X86 else 4
+
+# With AVX-512, a run of unpacked weights and its factors take 22 registers, and the sums get the rest.
+BLOCK_TILE_ROWS = 3 if REGISTER_LANES == 16 else 4
 
 CACHE_LINE = 64

@@ -12,7 +12,7 @@ import numpy as np
 from llms.backends.native.kernels.compiler import kernel
 from llms.backends.native.kernels.integers import dot_pairs, int_zeros, load_pairs, to_floats
 from llms.backends.native.kernels.machine import Pointer, forget_memory, item_size, pointer, prefetch, switch, unrolled
-from llms.backends.native.kernels.processor import CACHE_LINE, INTEGER_TILE_ROWS, LANES, TILE_ROWS
+from llms.backends.native.kernels.processor import CACHE_LINE, INT8_TILE_ROWS, LANES, TILE_ROWS
 from llms.backends.native.kernels.vector import Vector, float_registers, fma, int_registers, load, splat, store
 
 # The inputs that share one int8 scale. Every width is padded to a multiple of it.
@@ -102,4 +102,4 @@ def _int8_tile(height: int) -> Any:
 
 # Called as `float_tile(height, arguments)`. Each height is compiled apart, with registers for each row's sums.
 float_tile = switch([_float_tile(height) for height in range(1, TILE_ROWS + 1)])
-int8_tile = switch([_int8_tile(height) for height in range(1, INTEGER_TILE_ROWS + 1)])
+int8_tile = switch([_int8_tile(height) for height in range(1, INT8_TILE_ROWS + 1)])
