@@ -75,6 +75,18 @@ def test_any_damage_is_noticed_and_mended(tiny, cache, packings, caplog):
     assert "are damaged, so they are packed again" in caplog.text
 
 
+def test_pages_that_changed_places_are_noticed(tiny, cache, packings):
+    expected = reply(tiny("qwen2"))
+    (path,) = entries(cache)
+    whole, page = path.read_bytes(), 4096
+    for at in range(len(whole) // 4 // page * page, len(whole) - 2 * page, len(whole) // 8 // page * page):
+        first, second = whole[at : at + page], whole[at + page : at + 2 * page]
+        path.write_bytes(whole[:at] + second + first + whole[at + 2 * page :])
+        packings.clear()
+        assert reply(tiny("qwen2")) == expected
+        assert packings or first == second
+
+
 def test_other_code_or_another_precision_is_packed_anew(tiny, cache, packings, monkeypatch):
     assert reply(tiny("qwen2")) != reply(tiny("qwen2"), precision="int8")
     monkeypatch.setattr("llms.backends.native.packed_cache._source_hash", lambda: "a later release")

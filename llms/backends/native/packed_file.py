@@ -1,7 +1,7 @@
 """A packed decoder in one file, whose arrays are mapped and not read.
 
 The file is a checksum of the index, the index's length, the index, and the arrays. The index is a pickle without its
-arrays, and a sum of each. Those sums run at the speed of memory, where a hash would take seconds.
+arrays, and a checksum of each.
 """
 
 import contextlib
@@ -18,6 +18,7 @@ from llms.backends.native.packed import PackedDecoder
 
 _HEADER = struct.Struct("<32sQ")
 _ALIGNMENT = 64
+_PAGE = 4096
 
 
 class UnusableError(Exception):
@@ -37,7 +38,7 @@ def size(decoder: PackedDecoder) -> int:
 
 def write(file: BinaryIO, decoder: PackedDecoder, version: str) -> None:
     structure, arrays = _apart(decoder)
-    index = pickle.dumps((version, structure, [(len(array), _sum(array)) for array in arrays]))
+    index = pickle.dumps((version, structure, [(len(array), _checksum(array)) for array in arrays]))
     file.write(_HEADER.pack(hashlib.sha256(index).digest(), len(index)) + index)
     for array in arrays:
         file.write(bytes(-file.tell() % _ALIGNMENT))
@@ -51,16 +52,16 @@ def read(file: BinaryIO, version: str) -> PackedDecoder:
     end = _HEADER.size + length
     if hashlib.sha256(index := mapping[_HEADER.size : min(end, len(mapping))]).digest() != checksum:
         raise UnusableError("damaged")
-    found_version, structure, lengths_and_sums = pickle.loads(index)
+    found_version, structure, lengths_and_checksums = pickle.loads(index)
     if found_version != version:
         raise UnusableError("out of date")
     with contextlib.suppress(AttributeError, OSError):  # few file systems can
         mapping.madvise(mmap.MADV_HUGEPAGE)
     arrays = []
-    for length, expected in lengths_and_sums:
+    for length, expected in lengths_and_checksums:
         start = padded(end, _ALIGNMENT)
         arrays.append(memoryview(mapping)[start : (end := start + length)])
-        if end > len(mapping) or _sum(arrays[-1]) != expected:
+        if end > len(mapping) or _checksum(arrays[-1]) != expected:
             raise UnusableError("damaged")
         if len(arrays) == 1:  # the embedding, of which few rows will be needed
             mapping.madvise(mmap.MADV_DONTNEED)
@@ -68,6 +69,8 @@ def read(file: BinaryIO, version: str) -> PackedDecoder:
     return decoder
 
 
-def _sum(array: memoryview) -> int:
-    whole = len(array) // 8 * 8
-    return int(np.frombuffer(array[:whole], np.uint64).sum()) + int.from_bytes(array[whole:])
+def _checksum(array: memoryview) -> bytes:
+    """A hash of each page's sum. Sums run at the speed of memory, where hashing every byte would take seconds."""
+    whole = len(array) // _PAGE * _PAGE
+    sums = np.frombuffer(array[:whole], np.uint64).reshape(-1, _PAGE // 8).sum(axis=1)
+    return hashlib.sha256(sums.tobytes() + array[whole:]).digest()
