@@ -25,7 +25,8 @@ class NativeBackend(Backend):
     name = "native"
     page_size = LANES
     # Enough rows to keep the arithmetic busy, and few enough that a new keystroke soon gets its turn.
-    step_tokens = 96
+    # No more will do, since all of an expert's rows go into one unit.
+    step_tokens = linear.ROWS_PER_UNIT
     cheap_tokens = 12
     _owns_pool = True
 

@@ -3,9 +3,9 @@
 A weight is `scale * integer + offset`, where a *run* of 32 inputs (16 at 6 bits) shares the scale and the offset.
 Within a run the sums are exact integers, and the offset needs only the sum of the run's activations.
 
-A panel is a row of *sections* of 256 inputs, of which the last may be short. A section has its own factors, if any, and
-then its runs. A run has its factors, and then *words* of 4 bytes for each output. Each word has the low nibbles of two
-quads of inputs. Above 4 bits, one more word has the high bits of all the run's quads.
+A panel is a row of runs. In the nested scalings, each *section* of 256 inputs starts with factors of its own. A run has
+its factors, and then *words* of 4 bytes for each output. Each word has the low nibbles of two quads of inputs. Above
+4 bits, one more word has the high bits of all the run's quads.
 """
 
 import enum
@@ -23,6 +23,9 @@ from llms.backends.native.kernels.vector import Vector, fma, int_registers, load
 
 SECTION = 256
 _WORD_BYTES = 4 * LANES
+# An unpacked run would fill all of Arm's registers, so there each tile unpacks what it needs as it goes.
+# What was unpacked ahead is then unused, and LLVM drops it.
+_UNPACKS_ONCE = not IS_ARM
 
 # One row's `GROUP` activations: the int8 values, then in float32 their scale, and the scaled sum of each run.
 INPUT_BYTES = GROUP + 3 * 4
@@ -42,20 +45,25 @@ def run_length(bits: int) -> int:
     return 16 if bits == 6 else 32
 
 
+# Its `Scaling`, and the addresses of its section's factors, its own factors and its words.
+Run = tuple[int, int, int, int]
+
+
 @kernel
-def _scale_and_offset(scaling: int, bits: int, section: int, run: int) -> tuple[Vector, Vector]:
+def _scale_and_offset(bits: int, run: Run) -> tuple[Vector, Vector]:
+    scaling, section, own, _ = run
     shared, middle = pointer(section, np.uint16), 1 << (bits - 1)
     if scaling == Scaling.NESTED:
-        scale = load(shared) * load(pointer(run, np.uint8))
-        return scale, (0 - load(shared + LANES)) * load(pointer(run + LANES, np.uint8))
+        scale = load(shared) * load(pointer(own, np.uint8))
+        return scale, (0 - load(shared + LANES)) * load(pointer(own + LANES, np.uint8))
     if scaling == Scaling.NESTED_CENTRED:
-        scale = load(shared) * load(pointer(run, np.int8))
+        scale = load(shared) * load(pointer(own, np.int8))
         return scale, scale * -middle
-    scale = load(pointer(run, np.uint16))
+    scale = load(pointer(own, np.uint16))
     if scaling == Scaling.OFFSET:
-        return scale, load(pointer(run + 2 * LANES, np.uint16))
+        return scale, load(pointer(own + 2 * LANES, np.uint16))
     if scaling == Scaling.ZERO_POINT:
-        return scale, scale * load(pointer(run + 2 * LANES, np.uint8)) * -0.25
+        return scale, scale * load(pointer(own + 2 * LANES, np.uint8)) * -0.25
     return scale, scale * -middle
 
 
@@ -65,8 +73,8 @@ def _tile(bits: int, unpack: Any) -> Any:
     quads = run_length(bits) // 4
 
     @kernel
-    def add_product(row: int, sums: Pointer, quad: int, weights: Vector) -> None:
-        sums[row] = dot_quads(pointer(quad + row * INPUT_BYTES, np.int8), weights, sums[row])
+    def add_product(row: int, sums: Pointer, x: int, weights: Vector) -> None:
+        sums[row] = dot_quads(pointer(x + row * INPUT_BYTES, np.int8), weights, sums[row])
 
     @kernel
     def add_scaled(row: int, sums: Pointer, x: int, part: int, scale: Vector, offset: Vector, out: Pointer) -> None:
@@ -78,18 +86,18 @@ def _tile(bits: int, unpack: Any) -> Any:
         clear, add_products, add_all_scaled = (unrolled(body, height) for body in (clear_row, add_product, add_scaled))
 
         @kernel
-        def add_quad(quad: int, sums: Pointer, x: int, words: int, unpacked: Pointer) -> None:
-            # A run would fill all of Arm's registers, so there each tile unpacks it again.
-            add_products(sums, x + 4 * quad, unpack(words, quad) if IS_ARM else unpacked[quad])
+        def add_quad(quad: int, sums: Pointer, x: int, run: Run, unpacked: Pointer) -> None:
+            add_products(sums, x + 4 * quad, unpacked[quad] if _UNPACKS_ONCE else unpack(run, quad))
 
         add_quads = unrolled(add_quad, quads)
 
         @kernel
-        def tile(x: int, part: int, words: int, unpacked: Pointer, scale: Vector, offset: Vector, out: Pointer) -> None:
+        def tile(x: int, part: int, run: Run, unpacked: Pointer, factors: tuple[Vector, Vector], out: Pointer) -> None:
             """`x` has the rows' group of inputs, and the run is its `part`."""
             sums = int_registers()
             clear(sums, empty_sums())
-            add_quads(sums, x + 4 * quads * part, words, unpacked)
+            add_quads(sums, x + 4 * quads * part, run, unpacked)
+            scale, offset = factors if _UNPACKS_ONCE else _scale_and_offset(bits, run)
             add_all_scaled(sums, x, part, scale, offset, out)
 
         return tile
@@ -98,13 +106,14 @@ def _tile(bits: int, unpack: Any) -> Any:
 
 
 def panel_product(bits: int) -> Any:
-    """A kernel that multiplies rows by a panel. Each run is unpacked once, and then serves every tile of rows."""
+    """A kernel that multiplies rows by a panel. It takes each run through all the rows before it reads the next."""
     length = run_length(bits)
     quads, runs_per_group, runs_per_section = length // 4, GROUP // length, SECTION // length
     integer_bytes = length * bits // 8 * LANES
 
     @kernel
-    def unpack(words: int, quad: int) -> Vector:
+    def unpack(run: Run, quad: int) -> Vector:
+        _, _, _, words = run
         low = load_bits(pointer(words + quad // 2 * _WORD_BYTES, np.uint8), quad % 2 * 4, 4)
         if bits == 4:
             return low
@@ -112,8 +121,8 @@ def panel_product(bits: int) -> Any:
         return join_nibbles(low, load_bits(high_word, quad * (bits - 4), bits - 4))
 
     @kernel
-    def keep_quad(quad: int, words: int, unpacked: Pointer) -> None:
-        unpacked[quad] = unpack(words, quad)
+    def keep_quad(quad: int, run: Run, unpacked: Pointer) -> None:
+        unpacked[quad] = unpack(run, quad)
 
     unpack_run, tile = unrolled(keep_quad, quads), _tile(bits, unpack)
 
@@ -124,19 +133,19 @@ def panel_product(bits: int) -> Any:
         section_factor_bytes, run_factor_bytes = layer.section_factor_bytes, layer.run_factor_bytes
         for row in range(rows):
             store(out + row * LANES, splat(0))
-        section = stop = panel
+        section = position = panel
         for index in range(layer.depth // length):
-            start = run = stop
+            start = position
             if index % runs_per_section == 0:
-                section, run = start, start + section_factor_bytes
-            words = run + run_factor_bytes
-            stop = words + integer_bytes
-            prefetch_ahead(start, stop, end)
-            scale, offset = _scale_and_offset(scaling, bits, section, run)
-            unpack_run(words, unpacked)
+                section, position = position, position + section_factor_bytes
+            run = scaling, section, position, position + run_factor_bytes
+            position += run_factor_bytes + integer_bytes
+            prefetch_ahead(start, position, end)
+            factors = _scale_and_offset(bits, run)
+            unpack_run(run, unpacked)
             group, part = divmod(index, runs_per_group)
             for row in range(0, rows, BLOCK_TILE_ROWS):
                 inputs, height = x + group * stride + row * INPUT_BYTES, min(BLOCK_TILE_ROWS, rows - row)
-                tile(height, (inputs, part, words, unpacked, scale, offset, out + row * LANES))
+                tile(height, (inputs, part, run, unpacked, factors, out + row * LANES))
 
     return multiply

@@ -156,7 +156,8 @@ def quad_arithmetic(bits: int) -> tuple[Any, Any, Any]:
             builder.bitcast(each, _QUADS) for each in (weights, spread(builder, read_vector(builder, quad, I32)))
         )
         if HAS_BYTE_DOT:
-            return _in_registers(builder, _BYTE_DOT, INTS, sums, weights, quads)
+            sums = _in_registers(builder, _BYTE_DOT, INTS, sums, weights, quads)
+            return _in_registers(builder, _finish_here, INTS, sums) if IS_ARM else sums
         pairs = _byte_pair_sums(builder, weights, quads)
         if sums_in_pairs:
             sums = builder.bitcast(builder.add(builder.bitcast(sums, _PAIRS), pairs), INTS)

@@ -31,7 +31,8 @@ TILE_ROWS = _REGISTERS * 3 // 4 // (LANES // REGISTER_LANES)
 # An int8 tile also holds what it widens, and each output's scale. x86 can leave those in memory.
 INT8_TILE_ROWS = TILE_ROWS if IS_X86 else 4
 
-# With AVX-512, a run of unpacked weights and its factors take 22 registers, and the sums get the rest.
+# With AVX-512, an unpacked run and its factors take 22 registers, which leaves room for three rows' sums.
+# With AVX2 the run lies on the stack, and Arm unpacks it for each tile, so a taller tile spreads that cost.
 BLOCK_TILE_ROWS = 3 if REGISTER_LANES == 16 else 4
 
 CACHE_LINE = 64

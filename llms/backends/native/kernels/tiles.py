@@ -1,4 +1,4 @@
-"""The innermost loops: a few rows of activations times one panel of a matrix, summed in registers.
+"""Tiles for float and int8 weights: a few rows of activations times one panel of a matrix, summed in registers.
 
 Activations lie in blocks of `LANES` columns, as [block][row][LANES], so a tile's rows are at fixed offsets.
 Each output adds its products in the order of the inputs, whatever the tile's height: that is why a row
