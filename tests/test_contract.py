@@ -51,8 +51,8 @@ def test_narrow_precisions_stay_close_and_ignore_chunks_and_threads(tiny, name, 
 @pytest.mark.parametrize(
     "source",
     [
-        pytest.param(GPT2, marks=pytest.mark.full),
-        SMOLLM2,
+        GPT2,
+        pytest.param(SMOLLM2, marks=pytest.mark.full),
         pytest.param("starcoder", marks=pytest.mark.full),
         pytest.param("qwen-coder", marks=pytest.mark.full),
     ],

@@ -323,6 +323,7 @@ def log():
     logger.removeHandler(handler)
 
 
+@pytest.mark.full
 @settings(max_examples=600)
 @given(st.sampled_from(sorted(OPERATIONS)), st.data())
 def test_no_body_gets_a_500_or_puts_its_text_in_the_log(open_server, log, path, data):

@@ -155,6 +155,7 @@ FRAGMENTS = [
 code = st.lists(st.sampled_from(FRAGMENTS), max_size=14).map("".join)
 
 
+@pytest.mark.full
 @settings(max_examples=1500)
 @given(code, code, code, st.integers(2, 9), st.sampled_from(["", "a.py", "a.js", "a.rs", "a.lua"]))
 def test_any_reply_is_only_cut_and_the_same_however_its_tokens_fall(prefix, suffix, reply, size, path):

@@ -19,7 +19,9 @@ def outcome(choices):
     return [(choice.text, choice.tokens, choice.finish_reason) for choice in choices]
 
 
-@pytest.mark.parametrize("pages", [0, 27, 200], ids=["not paged", "small pool", "large pool"])
+@pytest.mark.parametrize(
+    "pages", [0, 27, pytest.param(200, marks=pytest.mark.full)], ids=["not paged", "small pool", "large pool"]
+)
 @settings(max_examples=30)
 @given(visits=st.lists(traffic.visits(), min_size=2, max_size=7), step_tokens=st.sampled_from([2, 7, 32]))
 def test_on_a_scripted_backend(pages, visits, step_tokens):

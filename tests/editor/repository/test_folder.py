@@ -35,6 +35,7 @@ def work_tree(tmp_path_factory):
     return root
 
 
+@pytest.mark.full
 @settings(max_examples=80, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(
     rules=st.tuples(*[st.lists(PATTERNS, max_size=4)] * 3),
