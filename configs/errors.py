@@ -31,6 +31,7 @@ class ContextLengthError(InvalidValueError):
             f"This model's maximum context length is {limit} tokens; the request needs {needed}{' or more' * or_more}."
         )
         super().__init__(message, "prompt", "context_length_exceeded")
+        self.needed, self.limit = needed, limit
 
 
 class GenerationError(TabstopError):

@@ -64,6 +64,15 @@ class EventStream(Response):
             yield self.after
 
 
+class NamedEventStream(EventStream):
+    """Each chunk is a JSON object, whose `type` is also the event's name."""
+
+    def _framed(self, chunks: list[Any]) -> Iterator[str]:
+        for chunk in chunks:
+            yield f"event: {chunk['type']}\n"
+            yield from super()._framed([chunk])
+
+
 def without_data_prefix(json_text: str) -> str:
     """Returns the same JSON value without the text `data:`, since twinny loses an event that has it twice."""
     return json_text.replace("data:", "data\\u003a")
