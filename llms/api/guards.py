@@ -59,10 +59,9 @@ class Guard:
             return None
         scheme, _, bearer = request.headers.get("authorization", "").partition(" ")
         offered = [request.scope.get("key_in_path", ""), bearer.strip() if scheme.lower() == "bearer" else ""]
-        if not (key := self._keys.find(offered)):
-            raise HTTPError(
-                401, "This server needs a valid API key, as a bearer token or after /key/.", "invalid_api_key"
-            )
+        if not (key := self._keys.find([*offered, request.headers.get("x-api-key", "").strip()])):
+            message = "This server needs a valid API key, as a bearer token, in x-api-key or after /key/."
+            raise HTTPError(401, message, "invalid_api_key")
         return key
 
     def _refuse_other_sites(self, request: Request) -> None:
