@@ -19,16 +19,25 @@ _SET_BY_TABSTOP = ("messages", "tools", "documents", "add_generation_prompt", "c
 
 @attrs.frozen(kw_only=True)
 class Part:
-    type: str = field("text", "Only `text` is supported.")
+    type: str = field("text", "Only `text` is read. In a tool's result, a note stands for any other.")
     text: str = field("", "Parts are joined with nothing between them.")
-
-    def __attrs_post_init__(self) -> None:
-        if self.type != "text":
-            raise InvalidValueError("Images, audio and files are not supported; send only text.", "type")
 
 
 def joined(content: str | tuple[Part, ...]) -> str:
-    return content if isinstance(content, str) else "".join(part.text for part in content)
+    if isinstance(content, str):
+        return content
+    return "".join(part.text if part.type == "text" else _left_out(part.type) for part in content)
+
+
+def _left_out(kind: str) -> str:
+    return f"[{'An image' if 'image' in kind else 'A file'} was left out, since this model reads only text.]"
+
+
+def require_text(content: str | tuple[Part, ...]) -> None:
+    for place, part in enumerate(() if isinstance(content, str) else content):
+        if part.type != "text":
+            path = f"content[{place}].type"
+            raise InvalidValueError(f"{path}: Images, audio and files are not supported; send only text.", path)
 
 
 @attrs.frozen(kw_only=True)
@@ -62,9 +71,12 @@ class Message:
     reasoning_content: str = field("", "An assistant's thinking.", aliases=("reasoning", "thinking"))
     tool_calls: tuple[PastCall, ...] = field((), "An assistant's calls.")
     tool_call_id: str = field("", "The call that a `tool` message answers.")
-    images: tuple[Any, ...] = field((), "Not supported.")
+    images: tuple[Any, ...] = field((), "Not supported. In a tool's result, a note stands for each.")
 
     def __attrs_post_init__(self) -> None:
+        if self.role == "tool":  # a result stays in an agent's history, so refusing it would end the conversation
+            return
+        require_text(self.content)
         if self.images:
             raise InvalidValueError("images are not supported; send only text.", "images")
 
@@ -81,7 +93,7 @@ class Message:
         optional = {name: getattr(self, name) for name in ("name", "reasoning_content", "tool_call_id")}
         return {
             "role": "system" if self.role == "developer" else self.role,
-            "content": joined(self.content),
+            "content": joined(self.content) + _left_out("image") * len(self.images),
             **{name: value for name, value in (optional | {"tool_calls": calls}).items() if value},
         }
 

@@ -43,6 +43,8 @@ class CallFormat(abc.ABC):
     markers: tuple[str, ...] = ()
     """Some tokenizers have these as special tokens."""
     separator: str = ""
+    after_bare_value: str = ""
+    """What ends a call after its last value, in a format whose strings have no quotes."""
     breaks_before_thinking: bool = False
     """Its models may start a reply with a line break, and think after that."""
     has_short_ids: bool = False
@@ -166,7 +168,12 @@ QWEN = _TaggedJSON(
 FORMATS: Sequence[CallFormat] = (
     QWEN,
     _TaggedParameters(
-        name="qwen-coder", signature=r"<tool_call>\s*<function=probe>", opening=_TAGS[0], markers=_TAGS, separator="\n"
+        name="qwen-coder",
+        signature=r"<tool_call>\s*<function=probe>",
+        opening=_TAGS[0],
+        markers=_TAGS,
+        separator="\n",
+        after_bare_value="\n</parameter>\n</function>",
     ),
     _NameThenJSON(
         name="mistral", signature=r"\[TOOL_CALLS\]probe\[", opening=_MISTRALS[0], markers=_MISTRALS, has_short_ids=True

@@ -157,6 +157,7 @@ FORMATS = (
         signature=r"<tool_call>probe\s*<arg_key>x",
         opening="<tool_call>",
         markers=_GLM_MARKERS,
+        after_bare_value="</arg_value></tool_call>",
         breaks_before_thinking=True,
     ),
 )

@@ -1,16 +1,14 @@
 """Moves thinking and tool calls out of a reply's text, as it streams. What is not a whole call stays text."""
 
 import collections
-import json
 import re
-import secrets
-import string
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import attrs
 
 from configs.chat import Function
+from llms.chat.call_parts import CallParts, arguments_json
 from llms.chat.calls import (
     FUNCTION_OPENING,
     RESULT_CLOSING,
@@ -21,12 +19,11 @@ from llms.chat.calls import (
 )
 from llms.chat.thinking import thoughts_of
 from llms.chat.turn import Turn
-from llms.engine.task import Event, ToolCall
+from llms.engine.task import CallPart, Event, ToolCall
 from llms.text.filters import before_possible
 
 FollowsSchema = Callable[[Call, Function], bool]
 
-_ID_LETTERS = string.ascii_letters + string.digits
 # Markdown's code, in a text whose markup is blanked out with NULs. A fence that is left open counts if text ends it.
 _FENCED = r"^[ \t]*(?P<fence>`{3,}+|~{3,}+)[^`\n]*\n(?s:.*?)(?:^[ \t]*(?P=fence)|[^\0\s]\s*\Z)"
 _CODE = re.compile(_FENCED + r"|(?<!`)(?P<ticks>`++).+?(?P=ticks)", re.MULTILINE)
@@ -39,16 +36,17 @@ class EventParser:
         self._choices = collections.defaultdict[int, _Choice](lambda: _Choice(turn, follows_schema))
 
     def __call__(self, event: Event) -> Event:
-        thought, text, calls = self._choices[event.index].feed(event.text, event.finish_reason)
+        choice = self._choices[event.index]
+        thought, text, calls = choice.feed(event.text, event.finish_reason)
+        made, parts = choice.parts.finish(calls) if event.finish_reason else ([], choice.parts.feed(choice.calls_text))
         if self._turn.options.reasoning_format == "none":
             thought, text = "", thought + text
         return attrs.evolve(
             event,
             text=text,
             reasoning=thought if self._turn.options.include_reasoning else "",
-            tool_calls=tuple(
-                ToolCall(_new_id(), *call) for call in calls[: None if self._turn.may_call_several else 1]
-            ),
+            tool_calls=tuple(made),
+            call_parts=tuple(parts),
             finish_reason="tool_calls" if calls and event.finish_reason == "stop" else event.finish_reason,
         )
 
@@ -71,6 +69,13 @@ class _Choice:
         self._answer = _Section(turn, follows_schema, is_answer=True)
         self._last_thoughts: list[_Markup] | None = None
         """The calls that ended the thinking. None until it has ended."""
+        self.parts = CallParts(turn)
+
+    @property
+    def calls_text(self) -> str:
+        """The answer from its first call on, or nothing until it is certain that a call begins there."""
+        start = self._answer.start_of_calls
+        return "" if start is None else self._answer.text[start:]
 
     def feed(self, text: str, finish_reason: str | None) -> tuple[str, str, list[Call]]:
         """The new thinking, the new content, and at the end the calls."""
@@ -108,6 +113,10 @@ class _Section:
 
     def __init__(self, turn: Turn, follows_schema: FollowsSchema, is_answer: bool) -> None:
         self.text = ""
+        self.start_of_calls: int | None = None
+        """Where the first opening stands, if no later text can put it inside Markdown's code."""
+        if turn.call_format.starts_reply and turn.constrains_calls and not turn.is_formatted:
+            self.start_of_calls = 0  # the grammar lets nothing else start with that opening
         self._released, self._is_holding = 0, False
         self._format, self._tools = turn.call_format, turn.tools
         self._follows_schema, self._is_answer = follows_schema, is_answer
@@ -127,6 +136,8 @@ class _Section:
         held = self.text[self._released :]
         found = [at for each in self._openings if (at := held.find(each)) >= 0]
         self._is_holding = bool(found)
+        if found and not _may_be_in_code(before := self.text[: self._released + min(found)]):
+            self.start_of_calls = len(before)
         plain = held[: min(found)] if found else before_possible(self._openings, held)
         plain = plain.rstrip() if self._openings else plain
         self._released += len(plain)
@@ -209,9 +220,20 @@ class _Section:
         return self.text[at - 1 : at] == "\n" or not self.text[:at].strip()
 
 
-def _new_id() -> str:
-    """Nine letters and digits, which is all that Mistral's templates take."""
-    return "".join(secrets.choice(_ID_LETTERS) for _ in range(9))
+def _may_be_in_code(before: str) -> bool:
+    """Whether a block or a span of code is open after this text."""
+    prose = _CODE.sub("", f"{before}\0\nmore")
+    return not prose.endswith("\0\nmore") or "`" in prose.split("\n")[-2]
+
+
+def in_order(event: Event) -> Iterator[tuple[Literal["reasoning", "text"], str] | tuple[Literal["call"], CallPart]]:
+    """What is new in an event, for a protocol that must end each block of a reply before it begins the next."""
+    yield from (("call", part) for part in event.call_parts if not part.is_first)
+    if event.reasoning:
+        yield "reasoning", event.reasoning
+    if event.text:
+        yield "text", event.text
+    yield from (("call", part) for part in event.call_parts if part.is_first)
 
 
 def as_message(choice: Event) -> dict[str, Any]:
@@ -220,10 +242,10 @@ def as_message(choice: Event) -> dict[str, Any]:
     if choice.reasoning:
         message["reasoning_content"] = choice.reasoning
     if choice.tool_calls:
-        message["tool_calls"] = list(map(as_tool_call, choice.tool_calls))
+        message["tool_calls"] = list(map(_as_tool_call, choice.tool_calls))
     return message
 
 
-def as_tool_call(call: ToolCall) -> dict[str, Any]:
-    function = {"name": call.name, "arguments": json.dumps(call.arguments, ensure_ascii=False)}
+def _as_tool_call(call: ToolCall) -> dict[str, Any]:
+    function = {"name": call.name, "arguments": arguments_json(call.arguments)}
     return {"id": call.id, "type": "function", "function": function}

@@ -141,6 +141,13 @@ def typed(text: str, own: Schema, root: Schema, is_quoted: bool) -> Any:
     return text
 
 
+def starts_string(start: str, name: str, schema: Schema, is_enforced: bool) -> bool:
+    """Whether a parameter whose text starts so is a string that starts so, however it goes on."""
+    start = start.strip()
+    may_be_other = "null".startswith(start) or "None".startswith(start) or (is_enforced and start.startswith('"'))
+    return not may_be_other and _types(property_of(schema, name), schema) - {"null"} == {"string"}
+
+
 def property_of(schema: Schema, name: str) -> Schema:
     properties = schema.get("properties")
     own = properties.get(name) if isinstance(properties, Mapping) else None

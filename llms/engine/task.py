@@ -138,6 +138,17 @@ class ToolCall:
     arguments: Mapping[str, Any]
 
 
+@attrs.frozen
+class CallPart:
+    """The next piece of a tool call's arguments, as JSON. Each call's parts come before those of the next call."""
+
+    index: int
+    id: str
+    name: str
+    arguments: str
+    is_first: bool
+
+
 @attrs.define(unsafe_hash=True)
 class Event:
     """What is new in one choice. A choice's last event has its finish reason, and the very last has the usage."""
@@ -155,6 +166,8 @@ class Event:
     """In a chat, the model's thinking. It is not in `text`."""
     tool_calls: tuple[ToolCall, ...] = ()
     """In a chat, on a choice's last event."""
+    call_parts: tuple[CallPart, ...] = ()
+    """The same calls as they are written. One that is cut off or broken never ends, and is not in `tool_calls`."""
 
     @property
     def written_ids(self) -> list[int]:
@@ -185,6 +198,7 @@ def join_events(events: Sequence[Event]) -> list[Event]:
             reasoning="".join(part.reasoning for part in parts),
             tokens=tuple(token for part in parts for token in part.tokens),
             retyped_ids=tuple(token for part in parts for token in part.retyped_ids),
+            call_parts=(),
         )
         for _, parts in sorted(choices.items())
     ]

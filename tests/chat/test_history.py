@@ -4,6 +4,7 @@ import pytest
 
 from configs.errors import InvalidValueError
 from tests.support.chats import CLOCK, HELLO, TEMPLATES, WEATHER
+from tests.support.http import serving
 
 PLAIN = "{% for message in messages %}[{{ message.role }}]{{ message.content }}{% endfor %}"
 
@@ -97,3 +98,14 @@ def test_an_error_gives_the_fields_whole_path(speaking, given, path):
         speaking(TEMPLATES["qwen"], "").chat(**{"messages": HELLO} | given)
     assert caught.value.param == path
     assert str(caught.value).removeprefix("The length of ").startswith((f"{path} ", f"{path}: "))
+
+
+def test_a_note_stands_for_an_image_in_a_result_but_not_in_a_question(speaking):
+    parts = [{"type": "text", "text": "Saved. "}, {"type": "image_url", "image_url": {"url": "data:,"}}]
+    with serving(llm := speaking(TEMPLATES["qwen"], "Good.")) as client:
+        client.ok("/v1/chat/completions", messages=[*HELLO, {"role": "tool", "content": parts}])
+        assert "Saved. [An image was left out" in llm.prompt
+        client.ok("/api/chat", messages=[*HELLO, {"role": "tool", "images": ["AAAA"]}], stream=False)
+        assert "\n[An image was left out" in llm.prompt
+        error = client.refused("/v1/chat/completions", messages=[{"role": "user", "content": parts}])
+        assert error["param"] == "messages[0].content[1].type"

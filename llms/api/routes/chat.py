@@ -14,8 +14,8 @@ from configs.strict import field
 from llms.api.endpoint import Endpoint, HTTPExchange
 from llms.api.routes import openai
 from llms.api.routes.openai import Json
-from llms.chat.parsing import as_message, as_tool_call
-from llms.engine.task import Event, Token
+from llms.chat.parsing import as_message
+from llms.engine.task import CallPart, Event, Token
 from llms.prompts import next_edit
 from llms.serving.generation import Generation
 
@@ -62,17 +62,22 @@ async def complete(exchange: HTTPExchange[ChatBody]) -> Response:
             begun.add(event.index)
             yield choice(Event(event.index), delta={"role": "assistant", "content": ""})
         # While a call is held back the deltas are empty, and keep the client from timing out.
-        if event.text or event.tokens or event.reasoning or not (event.finish_reason or event.tool_calls):
+        if event.text or event.tokens or event.reasoning or not (event.finish_reason or event.call_parts):
             delta = {"content": event.text} | ({"reasoning_content": event.reasoning} if event.reasoning else {})
             yield choice(attrs.evolve(event, finish_reason=None), first=False, delta=delta)
-        for place, made in enumerate(event.tool_calls):
-            yield choice(
-                Event(event.index), first=False, delta={"tool_calls": [{"index": place, **as_tool_call(made)}]}
-            )
+        for part in event.call_parts:
+            yield choice(Event(event.index), first=False, delta={"tool_calls": [_call_delta(part)]})
         if event.finish_reason:
             yield choice(Event(event.index, finish_reason=event.finish_reason), first=False, delta={})
 
     return await openai.reply(exchange, generation, _PROTOCOL, whole, deltas)
+
+
+def _call_delta(part: CallPart) -> Json:
+    if not part.is_first:
+        return {"index": part.index, "function": {"arguments": part.arguments}}
+    function = {"name": part.name, "arguments": part.arguments}
+    return {"index": part.index, "id": part.id, "type": "function", "function": function}
 
 
 def _request(exchange: HTTPExchange[ChatBody]) -> Request:

@@ -8,7 +8,7 @@ from typing import Any, Literal
 import attrs
 from starlette.responses import Response
 
-from configs.chat import Part, joined
+from configs.chat import Part, joined, require_text
 from configs.strict import field
 from llms.api.endpoint import Endpoint, HTTPExchange, never
 from llms.api.replies import EventStream, listed_passages, whole_reply, without_data_prefix
@@ -31,6 +31,9 @@ class StreamOptions:
 class Prediction:
     type: Literal["content"] = field("content", "As OpenAI's.")
     content: str | tuple[Part, ...] = field(attrs.NOTHING, "Text, or parts of text.")
+
+    def __attrs_post_init__(self) -> None:
+        require_text(self.content)
 
 
 @attrs.frozen(kw_only=True, slots=False)
@@ -87,7 +90,7 @@ async def reply(
         return without_data_prefix(to_json(head | {"choices": [delta]} | usage_field)).split(to_json(_PLACEHOLDER))
 
     def chunks(event: Event) -> list[Json] | list[str]:
-        if event.index in begun and not (reports_tokens or event.finish_reason or event.reasoning or event.tool_calls):
+        if event.index in begun and not (reports_tokens or event.finish_reason or event.reasoning or event.call_parts):
             return [without_data_prefix(to_json(event.text)).join(template(event.index))]
         begun.add(event.index)
         return [head | {"choices": iter([delta])} | usage_field for delta in deltas(event)]
