@@ -82,6 +82,10 @@ class Backend(abc.ABC):
     device = "cpu"
     is_asynchronous = False
     """`launch` returns while the device still works, so the engine can prepare the next step meanwhile."""
+    is_stateless = False
+    """It has no KV cache at all, so a failed step can be repeated even though it is not paged."""
+    give_way: Callable[[], None] = staticmethod(lambda: None)
+    """A backend whose steps can be long calls this within one. It returns when no other model's work is due."""
     threads = 1
     context_length: int
     vocabulary_size: int | None = None

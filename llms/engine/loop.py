@@ -17,6 +17,7 @@ from llms.engine.jobs.base import Job
 from llms.engine.jobs.beam import BeamJob
 from llms.engine.jobs.choices import SamplingJob
 from llms.engine.jobs.contrastive import ContrastiveJob
+from llms.engine.jobs.pooling import PoolingJob, PoolingTask
 from llms.engine.priority import DeviceLock
 from llms.engine.scheduler import Scheduler
 from llms.engine.sequence import Work
@@ -64,7 +65,7 @@ class Engine:
 
     def submit(self, task: Task, deliver: Deliver) -> Job:
         """`deliver` gets each event, or one error, on the engine's thread."""
-        kind: type[Job] = SamplingJob
+        kind: type[Job] = PoolingJob if isinstance(task, PoolingTask) else SamplingJob
         if task.options.searches and task.max_tokens:
             kind = BeamJob if task.options.num_beams > 1 else ContrastiveJob
         with self._changed:
@@ -198,7 +199,7 @@ class Engine:
                 self._guard(job, job.time_out)
         batch, previous = self._schedule_and_collect()
         # Without pages a failed step cannot be repeated, so each sequence gets its own.
-        may_join = self.scheduler.cache is not None and not self._has_suspect(batch)
+        may_join = (self.scheduler.cache is not None or self.backend.is_stateless) and not self._has_suspect(batch)
         is_launched = may_join and self._launch(batch, is_ahead=bool(previous))
         self._accept(previous)
         if not is_launched:

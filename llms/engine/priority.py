@@ -47,7 +47,8 @@ class DeviceLock:
         self._policy = PriorityPolicy(_BURST_SECONDS)
         self._claims: dict[Hashable, Priority] = {}
         self._seconds_used: dict[Hashable, float] = {}
-        self._is_held = False
+        self._holder: tuple[Hashable, Priority, float] | None = None
+        """The engine that has the device, with which priority, and since when."""
 
     def claim(self, engine: Hashable, priority: Priority | None) -> None:
         """`priority` is that of the engine's most urgent work, or None if it has none."""
@@ -64,18 +65,30 @@ class DeviceLock:
     @contextlib.contextmanager
     def hold(self, engine: Hashable) -> Iterator[None]:
         """Waits until an engine that has a claim is next."""
-        with self._changed:
-            self._changed.wait_for(lambda: not self._is_held and self.next_engine() == engine)
-            self._is_held, priority = True, self._claims[engine]
-        began = self._clock()
+        self._acquire(engine)
         try:
             yield
         finally:
-            with self._changed:
-                self._is_held, seconds = False, self._clock() - began
-                self._seconds_used[engine] += seconds
-                self._policy.charge(priority, seconds, self._claims.values())
-                self._changed.notify_all()
+            self._release()
+
+    def give_way(self) -> None:
+        """Called by the holder in the middle of a long step, it lets whoever is next run first."""
+        self._acquire(self._release())
+
+    def _acquire(self, engine: Hashable) -> None:
+        with self._changed:
+            self._changed.wait_for(lambda: not self._holder and self.next_engine() == engine)
+            self._holder = engine, self._claims[engine], self._clock()
+
+    def _release(self) -> Hashable:
+        with self._changed:
+            assert self._holder
+            (engine, priority, began), self._holder = self._holder, None
+            seconds = self._clock() - began
+            self._seconds_used[engine] += seconds
+            self._policy.charge(priority, seconds, self._claims.values())
+            self._changed.notify_all()
+        return engine
 
     def next_engine(self) -> Hashable:
         return min(self._with(self._policy.choose(self._claims.values())), key=self._seconds_used.__getitem__)
@@ -93,4 +106,6 @@ class SharedDevices:
 
     def join(self, backend: Backend) -> DeviceLock:
         backend.share_threads(self._pools)
-        return self._locks[backend.device]
+        lock = self._locks[backend.device]
+        backend.give_way = lock.give_way
+        return lock
