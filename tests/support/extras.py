@@ -13,7 +13,8 @@ EXTRAS = PROJECT / ".venv-extras"
 
 
 def program(name: str) -> str:
-    path = os.pathsep.join([str(EXTRAS / "bin"), str(EXTRAS / "tools" / "bin"), os.environ["PATH"], "/usr/sbin"])
+    folders = (EXTRAS / "bin", EXTRAS / "tools" / "bin", EXTRAS / "agents" / "node_modules" / ".bin")
+    path = os.pathsep.join([*map(str, folders), os.environ["PATH"], "/usr/sbin"])
     return shutil.which(name, path=path) or pytest.skip(f"needs {name}")
 
 

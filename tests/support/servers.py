@@ -32,9 +32,10 @@ class Server:
         env: Mapping[str, str] | None = None,
         cwd: Path = PROJECT,
         probe: str = "/health",
+        port: int | None = None,
     ) -> None:
         self._probe = probe
-        self.port = free_port()
+        self.port = port or free_port()
         self.url = f"http://127.0.0.1:{self.port}"
         self._log = tempfile.NamedTemporaryFile()  # noqa: SIM115
         self._began = time.perf_counter()

@@ -32,17 +32,17 @@ CODE_LLAMA = ["▁<PRE>", "▁<MID>", "▁<SUF>", "▁<EOT>"]
 QWEN = ["<|fim_prefix|>", "<|fim_middle|>", "<|fim_suffix|>", "<|repo_name|>", "<|file_sep|>"]
 
 
-def byte_level(special=(), unflagged=()):
+def byte_level(special=(), unflagged=(), sample=SAMPLE, size=330):
     tokenizer = Tokenizer(models.BPE())
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
     trainer = trainers.BpeTrainer(
-        vocab_size=330,
+        vocab_size=size,
         special_tokens=["<|endoftext|>", *special],
         initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
         show_progress=False,
     )
-    tokenizer.train_from_iterator([SAMPLE], trainer)
+    tokenizer.train_from_iterator([sample], trainer)
     tokenizer.add_tokens(list(unflagged))
     return tokenizer
 
