@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from llms.chat.plain_tools import Json
 
 _SHORT_ID = re.compile(r"[a-zA-Z0-9]{9}")
+_BILLING_HEADER = re.compile(r"\Ax-anthropic-billing-header:(?: ?\w+=[^;\n]*;)*\s*")
 
 
 def with_results_matched(messages: Sequence[Json]) -> list[Json]:
@@ -84,18 +85,35 @@ def with_short_ids(messages: Sequence[Json]) -> Iterator[Json]:
         yield message
 
 
+def without_billing_header(messages: Sequence[Json]) -> list[Json]:
+    """Claude Code opens its system prompt with a line for Anthropic's accounts, which has a hash that changes."""
+    return [
+        {**each, "content": _BILLING_HEADER.sub("", each["content"])} if each["role"] == "system" else each
+        for each in messages
+    ]
+
+
 def with_one_system_message(messages: Sequence[Json]) -> list[Json]:
-    """Joins all system messages into one, which comes first."""
-    system = [each for each in messages if each["role"] == "system"]
-    joined = [{**system[0], "content": "\n\n".join(each["content"] for each in system)}] if system else []
-    return [*joined, *(each for each in messages if each["role"] != "system")]
+    """Joins the system messages at the start into one. Later ones become part of a neighbour."""
+    leading = list(itertools.takewhile(lambda each: each["role"] == "system", messages))
+    joined = [{**leading[0], "content": "\n\n".join(each["content"] for each in leading)}] if leading else []
+    return joined + without_system_messages(messages[len(leading) :])
 
 
 def without_system_messages(messages: Sequence[Json]) -> list[Json]:
-    """Moves the text of the system messages to the start of the user's first message."""
-    first, *others = with_one_system_message(messages)
-    if first["role"] != "system":
-        return [first, *others]
-    if others and others[0]["role"] == "user":
-        return [{**others[0], "content": f"{first['content']}\n\n{others[0]['content']}"}, *others[1:]]
-    return [{**first, "role": "user"}, *others]
+    """Adds each system message to the user's message or the result next to it.
+
+    Its text stays in its place. At the start of the prompt, each new one would make all that follows be computed again.
+    """
+    shown: list[Json] = []
+    was_system = False
+    for message in messages:
+        is_system, before = message["role"] == "system", shown[-1]["role"] if shown else None
+        if is_system and before in ("user", "tool"):
+            shown[-1] = {**shown[-1], "content": f"{shown[-1]['content']}\n\n{message['content']}"}
+        elif was_system and before == message["role"] == "user":
+            shown[-1] = {**message, "content": f"{shown[-1]['content']}\n\n{message['content']}"}
+        else:
+            shown.append({**message, "role": "user"} if is_system else message)
+        was_system = is_system
+    return shown

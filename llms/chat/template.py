@@ -13,7 +13,7 @@ import jinja2
 import jinja2.sandbox
 
 from configs.errors import InvalidValueError
-from llms.chat import calls, harmony, history, keyed_calls
+from llms.chat import calls, earlier_thinking, harmony, history, keyed_calls
 from llms.chat.plain_tools import Json, as_plain_messages
 
 PLAIN_TEMPLATE = (
@@ -78,7 +78,18 @@ class ChatTemplate:
     def call_format(self) -> calls.CallFormat:
         return self._own_call_format or calls.QWEN
 
+    @functools.cached_property
+    def writes_arguments_as_json(self) -> bool:
+        """Whether a line break in a call's argument is escaped."""
+        call = {**_PROBE_CALL, "function": {"name": "probe", "arguments": {"x": "One\nTwo"}}}
+        return not self._own_call_format or "One\nTwo" not in self._probe_call(call)
+
     def render(self, messages: Sequence[Json], tools: Sequence[Json], variables: Mapping[str, Any]) -> str:
+        # Some clients list their tools in another order each time.
+        messages, tools = (
+            history.without_billing_header(messages),
+            sorted(tools, key=lambda each: each["function"]["name"]),
+        )
         if self.thinking is HARMONY:
             messages = list(harmony.with_thinking(messages))
         if self.call_format.is_one_a_turn:
@@ -90,16 +101,24 @@ class ChatTemplate:
             else:
                 tools = tools if self._takes_bare_tools else list(map(_with_every_field, tools))
                 messages = list(history.with_short_ids(messages)) if self._own_call_format.has_short_ids else messages
+
+        def lay_out(part: Sequence[Json], is_whole: bool) -> str:
+            listed = tools if is_whole else tools[:1]
+            return self._compiled.render({"documents": None, **variables, "messages": part, "tools": listed or None})
+
         try:
-            return self._compiled.render({"documents": None, **variables, "messages": messages, "tools": tools or None})
+            if self.thinking and variables.get("preserve_thinking") is not False:
+                return earlier_thinking.with_runs_unchanged(messages, lay_out)
+            return lay_out(messages, is_whole=True)
         except Exception as error:  # a template is a program, and may raise anything
             cause = "The model's chat template refuses these messages"
             raise InvalidValueError(f"{cause}: {error}", "messages", without_input=f"{cause}.") from None
 
     @functools.cached_property
     def _with_system_messages_shown(self) -> Callable[[Sequence[Json]], Sequence[Json]]:
-        """Some templates refuse a second system message, or even a first, and some leave it out without a word."""
-        if self._shows("system", "system", "user", "assistant", "system", "user") or not self._shows("user"):
+        """Some templates refuse a second system message, or even a first. Some leave it out, or move it to the top."""
+        roles = ("system", "system", "user", "system", "assistant", "system", "user")
+        if self._shows(*roles) or not self._shows("user"):
             return list
         return history.with_one_system_message if self._shows("system", "user") else history.without_system_messages
 
@@ -113,7 +132,7 @@ class ChatTemplate:
     def _shows(self, *roles: str) -> bool:
         messages = [{"role": role, "content": f"Probe {place}."} for place, role in enumerate(roles)]
         shown = self._probe(messages)
-        return all(each["content"] in shown for each in messages)
+        return re.search(".*".join(each["content"] for each in messages), shown, re.DOTALL) is not None
 
     def _probe(self, messages: Sequence[Json], tools: Sequence[Json] | None = None) -> str:
         """What the template makes of these, or nothing if it refuses them."""
@@ -122,14 +141,17 @@ class ChatTemplate:
         except Exception:
             return ""
 
+    def _probe_call(self, call: Json) -> str:
+        messages: list[Json] = [
+            {"role": "user", "content": "Call it."},
+            {"role": "assistant", "content": "", "tool_calls": [call]},
+        ]
+        return self._probe(messages, [{"type": "function", "function": _PROBE_TOOL}])
+
     @functools.cached_property
     def _own_call_format(self) -> calls.CallFormat | None:
         """Found by letting the template write a call, since one architecture comes with several formats."""
-        messages: list[Json] = [
-            {"role": "user", "content": "Call it."},
-            {"role": "assistant", "content": "", "tool_calls": [_PROBE_CALL]},
-        ]
-        shown = self._probe(messages, [{"type": "function", "function": _PROBE_TOOL}])
+        shown = self._probe_call(_PROBE_CALL)
         if str(_PROBE_TOOL["description"]) not in shown:
             return None
         return next((each for each in _CALL_FORMATS if re.search(each.signature, shown)), None)

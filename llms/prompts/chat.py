@@ -8,7 +8,7 @@ import attrs
 from configs.errors import InvalidValueError
 from configs.request import Request
 from configs.strict import whole_text
-from llms.chat import harmony
+from llms.chat import harmony, shown_files
 from llms.chat.template import HARMONY, ChatTemplate, own_source, template_of
 from llms.chat.turn import Turn
 from llms.prompts import next_edit
@@ -68,6 +68,13 @@ def expected_turn(request: Request, tokenizer: Tokenizer) -> Turn | None:
         follows_results=follows_results,
         is_formatted=request.options.output_grammar is not None,
     )
+
+
+def files_to_edit(request: Request, tokenizer: Tokenizer) -> str:
+    """Text that a call will probably quote, and that the prompt has only in another spelling."""
+    if not (request.messages and request.chat.callable_tools):
+        return ""
+    return shown_files.as_quoted_in_calls(request.messages, _template(tokenizer, request).writes_arguments_as_json)
 
 
 def _template(tokenizer: Tokenizer, request: Request) -> ChatTemplate:

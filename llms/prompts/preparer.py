@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Protocol
 
 import attrs
@@ -20,7 +20,8 @@ from llms.chat.calls import Call
 from llms.chat.parsing import EventParser
 from llms.chat.thinking import BlankLinesInAnswer, StopStringsInAnswer
 from llms.chat.turn import Turn
-from llms.engine.task import CompiledGrammar, ScoreHooks, Task
+from llms.chat.written_calls import WrittenCalls
+from llms.engine.task import CompiledGrammar, Event, ScoreHooks, Task
 from llms.prompts import chat, editor_requests, embeddings, limits, next_edit
 from llms.prompts.building import PromptBuilder
 from llms.prompts.layout import Layout, Prompt
@@ -68,9 +69,10 @@ class Preparer:
         self._rules = TokenRules(layout.tokenizer, stop_ids)
         self._stop_ids, self._making_compiler = stop_ids, threading.Lock()
         self._compiler: GrammarCompiler | None = None
+        self._written_calls = WrittenCalls()
 
     def prepare(self, request: Request, hooks: Hooks) -> Task:
-        sent = chat.rendered(request, self._tokenizer)
+        sent = chat.rendered(self._written_calls.restored(request), self._tokenizer)
         embedded = embeddings.read(request, self._embedding_width)
         if not isinstance(sent.prompt, str):
             check_ids(self._tokenizer, "prompt", sent.prompt)
@@ -107,7 +109,7 @@ class Preparer:
             shown_ids=self._tokenizer.special_ids.intersection(
                 map(self._tokenizer.added_id, turn.markers if turn else ())
             ),
-            event_parser=functools.partial(EventParser, turn, self._follows_schema) if turn else None,
+            event_parser=functools.partial(self._event_parser, turn) if turn else None,
             echo_from=echo_from,
             first_offset=self._first_offset(sent),
             starts_text=not (prompt.taken_back or grammar) and text_starts_at <= prompt.lead,
@@ -182,6 +184,9 @@ class Preparer:
             self._compiler = self._compiler or GrammarCompiler(self._tokenizer, self._stop_ids)
         return self._compiler.compile(asked, turn, healed=self._tokenizer.join(prompt.taken_back).decode())
 
+    def _event_parser(self, turn: Turn) -> Callable[[Event], Event]:
+        return self._written_calls.noting(EventParser(turn, self._follows_schema))
+
     def _follows_schema(self, call: Call, tool: Function) -> bool:
         """The compiler is there, since a request with a strict tool has a grammar."""
         return self._compiler is not None and self._compiler.allows(call[1], tool)
@@ -193,7 +198,9 @@ class Preparer:
                 raise InvalidValueError("prediction cannot be combined with num_beams or penalty_alpha.", "prediction")
             limits.refuse_huge_prediction(request.prediction, self._context_length)
         if not (text := request.prediction or unchanged):
-            return []
+            is_drafted = self._settings.speculation and request.prediction is None
+            files = chat.files_to_edit(request, self._tokenizer) if is_drafted else ""
+            return self._tokenizer.encode(files, markers=False, continues=True) if files else []
         text = text.replace("\r\n", "\n") if request.editor and request.editor.uses_crlf else text
         retyped = self._tokenizer.join(prompt.taken_back).decode(errors="ignore")
         return self._tokenizer.encode(retyped + text, markers=request.editor is None, continues=True)

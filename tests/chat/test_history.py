@@ -52,13 +52,13 @@ def test_a_chat_goes_on_after_a_call_whose_arguments_are_broken(speaking, argume
         ("", "[system]A[system]B[user]Hello[system]C"),
         (
             "{{ raise_exception('One only') if message.role == 'system' and not loop.first }}",
-            "[system]A\n\nB\n\nC[user]Hello",
+            "[system]A\n\nB[user]Hello\n\nC",
         ),
         (
             "{% if message.role == 'system' and not loop.first %}{% continue %}{% endif %}",
-            "[system]A\n\nB\n\nC[user]Hello",
+            "[system]A\n\nB[user]Hello\n\nC",
         ),
-        ("{{ raise_exception('None') if message.role == 'system' }}", "[user]A\n\nB\n\nC\n\nHello"),
+        ("{{ raise_exception('None') if message.role == 'system' }}", "[user]A\n\nB\n\nHello\n\nC"),
     ],
     ids=["takes all", "refuses a second", "drops a second", "refuses any"],
 )
