@@ -3,6 +3,7 @@ import json
 import pytest
 
 from tests.playground.browsers import expect
+from tests.playground.user import on_a_desktop
 
 pytestmark = pytest.mark.full
 
@@ -94,7 +95,7 @@ def test_a_fence_becomes_a_code_block(user, script, answers):
     code = 'def greet():\n    return "<b>hi</b>"'
     script.say(f"Use `greet`:\n\n```python\n{code}\n```\n\nDone.")
     user.send("How?")
-    expect(answers.locator("p")).to_have_text(["Use greet:", "Done."])
+    expect(answers.locator("p")).to_have_text(["Use `greet`:", "Done."])
     assert answers.locator("pre").text_content() == code
     expect(answers.locator(".keyword")).to_have_text(["def", "return"])
     user.touch(answers.get_by_role("button", name="Copy"))
@@ -169,3 +170,73 @@ def test_trying_again_keeps_the_old_reply_until_a_new_one_begins(user, script, a
         user.push("Try again")
     expect(answers).to_have_text(REPLY)
     assert again.value.post_data_json["messages"] == [{"role": "user", "content": "One?"}]
+
+
+@on_a_desktop
+def test_code_is_never_changed_and_the_raw_reply_can_be_seen(user, script, answers):
+    code = "x**2 + y**2\nf(**a, **b)\nz = a **b** c\necho `date`\n    ~~~~^^^\n# a comment"
+    fenced = 'def f():\n    """\n    ```\n    """'
+    table = "| Operator | Means |\n| --- | :-: |\n| `a | b` | a || b |"
+    script.say(reply := f"{code}\n## Operators\n{table}\n```python\n{fenced}\n```")
+    user.send("How?")
+    expect(answers.locator("pre")).to_be_visible()
+    user.wait_until_idle()
+    *blocks, heading = answers.locator("p, h2").all_text_contents()
+    assert ("\n".join(blocks), heading, answers.locator("pre").text_content()) == (code, "## Operators", fenced)
+    expect(answers.locator("strong")).to_have_text(["**b**"])
+    expect(answers.get_by_role("heading").last).to_contain_text("Operators")
+    expect(answers.get_by_role("table").locator("th, td")).to_have_text(["Operator", "Means", "`a | b`", "a || b"])
+    user.push("Raw")
+    assert answers.locator("pre").text_content() == reply
+
+
+@on_a_desktop
+def test_a_new_chat_can_be_undone_after_a_reload_and_another_message(user, script, answers, marks):
+    questions = user.page.locator(".question")
+    script.say(REPLY, hold_after=20)
+    user.send("One?")
+    expect(answers).to_contain_text("First")
+    user.push("New chat")
+    user.push("New chat")
+    expect(questions).to_have_count(0)
+    script.release()
+    user.page.reload()
+    user.send("Two?")
+    expect(answers).to_have_text(REPLY)
+    user.push("Previous chat")
+    expect(questions).to_have_text(["One?"])
+    expect(answers).to_contain_text("First")
+    expect(marks).to_have_text("Stopped.")
+    user.push("Previous chat")
+    expect(questions).to_have_text(["Two?"])
+
+
+def messages_sent_by(user, action):
+    with user.page.expect_request("**/chat/completions") as sent:
+        action()
+    return [message["content"] for message in sent.value.post_data_json["messages"]]
+
+
+@on_a_desktop
+def test_a_message_that_was_stopped_before_its_reply_is_left_out_and_says_so(user, script, marks):
+    script.say(REPLY, hold_after=0)
+    user.send("One?")
+    user.push("Stop")
+    expect(marks).to_have_text("Stopped.")
+    script.release()
+    assert messages_sent_by(user, lambda: user.send("Two?")) == ["Two?"]
+    expect(user.page.locator(".turn").first.get_by_text("the model is not shown it")).to_be_visible()
+
+
+@on_a_desktop
+def test_each_of_two_queued_messages_that_failed_can_be_tried_again(user, script, answers, marks):
+    script.say(REPLY, hold_after=20)
+    for message in ("One?", "Two?", "Three?"):
+        user.send(message)
+    user.set_options(max_tokens="5-")
+    script.release()
+    expect(marks).to_contain_text(["", "Failed", "Failed"])
+    user.set_options(max_tokens="")
+    assert messages_sent_by(user, user.button("Try again").first.click) == ["One?", REPLY, "Two?"]
+    expect(answers).to_have_text([REPLY, REPLY, ""])
+    assert messages_sent_by(user, user.button("Try again").click) == ["One?", REPLY, "Two?", REPLY, "Three?"]

@@ -2,7 +2,7 @@ import pytest
 
 from tests.playground import browsers
 from tests.playground.browsers import expect
-from tests.playground.user import READ_CODE
+from tests.playground.user import READ_CODE, on_a_desktop
 from tests.support import projects
 from tests.support.waiting import wait_until
 
@@ -268,3 +268,101 @@ def test_a_closing_bracket_outdents_and_a_comment_does_not_indent(user):
     user.write("# note:")
     user.keyboard.type("\nif x:  # why\ny = {\n'(': 1,\n}")
     assert user.text == "# note:\nif x:  # why\n    y = {\n        '(': 1,\n    }"
+
+
+@pytest.mark.parametrize("screen", ["phone"])
+def test_the_buttons_keep_what_an_input_method_is_composing(user, script):
+    input_method = user.page.context.new_cdp_session(user.page)
+
+    def compose(text):
+        input_method.send("Input.imeSetComposition", {"text": text, "selectionStart": 3, "selectionEnd": 3})
+
+    user.write("x = ")
+    compose("tot")
+    script.say("al")
+    user.push("Suggest")
+    user.wait_for_suggestion("al")
+    script.say(" + 1")
+    user.push("Accept")
+    assert user.text == "x = total"
+
+    user.wait_for_suggestion(" + 1")
+    accept = user.button("Accept").bounding_box()
+    compose("led")
+    user.page.touchscreen.tap(accept["x"] + 20, accept["y"] + 10)
+    user.keyboard.type("!")
+    assert user.text == "x = totalled!"
+
+
+@on_a_desktop
+def test_tab_indents_after_escape_has_dismissed_a_suggestion(user, script):
+    script.say("pass")
+    user.write("x = 1\n")
+    user.wait_for_suggestion("pass")
+    user.keyboard.press("Escape")
+    user.keyboard.press("Tab")
+    user.keyboard.type("y")
+    assert user.text == "x = 1\n    y"
+
+
+@on_a_desktop
+def test_a_suggestion_taller_than_the_editor_leaves_the_line_of_the_caret_in_sight(user, script):
+    user.set_options(max_tokens="400")
+    script.say(reply := "".join(f"\n    {number}," for number in range(40)))
+    user.write("x = 1\n" * 90 + "numbers = [")
+    user.wait_for_suggestion(reply)
+    assert user.code.locator("div").last.bounding_box()["y"] >= user.code.bounding_box()["y"]
+
+
+@on_a_desktop
+def test_a_double_click_below_a_suggestion_selects_the_word_that_it_was_aimed_at(user, script):
+    user.write("values = \n" + "\n".join(f"line_{number}" for number in range(8)))
+    user.keyboard.press("Control+Home")
+    user.keyboard.press("End")
+    script.say(reply := "[\n    1,\n    2,\n]")
+    user.keyboard.press("Control+Enter")
+    user.wait_for_suggestion(reply)
+    user.code.get_by_text("line_1").dblclick(position={"x": 70, "y": 10}, delay=30)
+    expect(user.ghost).to_have_count(0)
+    assert user.page.evaluate("String(getSelection())") == "line_1"
+
+
+@on_a_desktop
+def test_a_suggestion_that_grows_does_not_undo_scrolling(user, script):
+    script.say(BODY, hold_after=30)
+    user.write("x = 1\n" * 90 + HEAD)
+    expect(user.ghost).to_be_attached()
+    user.code.evaluate("(code) => code.scrollTo(0, 100)")
+    script.release()
+    user.wait_for_suggestion(BODY)
+    assert user.code.evaluate("(code) => code.scrollTop") == 100
+
+
+@on_a_desktop
+def test_keys_go_to_the_code_after_a_click_on_the_model_or_on_context(user, script):
+    script.say("1")
+    user.write("x = ")
+    user.wait_for_suggestion("1")
+    user.push("Context")
+    user.keyboard.press("Tab")
+    assert user.text == "x = 1"
+
+    user.wait_for_suggestion("1")
+    script.say("2")
+    user.field("Model").dispatch_event("pointerdown")  # Playwright cannot click in a menu's own list
+    user.field("Model").focus()
+    user.field("Model").select_option(label="talker")
+    user.wait_for_suggestion("2")
+    user.keyboard.press("Tab")
+    user.push("Context")
+    user.keyboard.type("+ y")
+    assert user.text == "x = 12+ y"
+
+
+@on_a_desktop
+def test_the_context_says_that_nothing_in_the_repository_matched(user):
+    user.write("zzz")
+    user.open_panel("Context")
+    expect(user.field("The whole prompt")).to_contain_text("zzz")
+    expect(user.page.get_by_text("Nothing in the repository matched")).to_be_visible()
+    expect(user.page.get_by_text("--repository")).to_be_hidden()

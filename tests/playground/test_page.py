@@ -1,11 +1,13 @@
 """What all views share: saved state, options and failures."""
 
 import contextlib
+import json
+import shlex
 
 import pytest
 
 from tests.playground.browsers import expect
-from tests.playground.user import SCREENS, User
+from tests.playground.user import SCREENS, User, on_a_desktop
 from tests.support import servers
 
 pytestmark = pytest.mark.full
@@ -103,6 +105,15 @@ def test_a_wrong_key_and_a_stopped_server_get_advice_that_goes_when_it_no_longer
                 expect(user.code).to_be_focused()
                 assert "open-sesame" not in user.page.evaluate("JSON.stringify(localStorage)")
 
+            script.say("First one thing, and then quite another.", hold_after=20)
+            user.show("Chat")
+            user.send("Tell me.")
+            expect(user.page.locator(".answer")).to_contain_text("First")
+            server.kill()
+            expect(user.page.locator(".mark")).to_have_text("Failed. The server was not available.")
+            user.show("Editor")
+            script.say("1")
+
         for user in users:
             top = user.code.bounding_box()["y"]
             user.write("x = ")
@@ -141,3 +152,82 @@ def test_a_refusal_that_only_requests_for_text_meet_stays_until_one_succeeds(use
     user.push("Suggest")
     user.wait_for_suggestion("1")
     expect(user.notice).to_be_hidden()
+
+
+@on_a_desktop
+def test_a_reply_that_the_server_cut_does_not_look_whole(user, script):
+    def cut(route):
+        route.fulfill(body=route.fetch().text().partition("quite")[0].rpartition("data: ")[0])
+
+    script.say("First one thing, and then quite another.")
+    user.page.route("**/v1/completions", cut)
+    user.complete("x = ")
+    expect(user.notice).to_be_hidden()
+    expect(user.page.locator("#completion-mark")).to_have_text("Failed. The server was not available.")
+    user.show("Editor")
+    user.write("y = ")
+    expect(user.notice).to_be_visible()
+    assert user.ghost.count() == 0
+    user.page.unroute_all(behavior="ignoreErrors")
+
+
+@on_a_desktop
+def test_the_notice_of_loading_goes_when_the_server_is_ready_and_the_focus_stays(user):
+    loading = {"error": {"message": "The model is still loading."}}
+    user.show("Probabilities")
+    user.page.route("**/*", lambda route: route.fulfill(status=503, json=loading))
+    user.push("Complete")
+    expect(user.notice).to_have_text("The model is still loading.")
+    user.field("top_p").press_sequentially("0.")
+    user.page.unroute_all()
+    expect(user.notice).to_be_hidden()
+    user.keyboard.type("5")
+    expect(user.field("top_p")).to_have_value("0.5")
+
+
+@on_a_desktop
+def test_copy_as_curl_gives_a_refused_request_and_a_stop_is_shown_as_it_is_sent(user):
+    user.complete("first")
+    user.field("stop").fill("'return'")
+    expect(user.page.get_by_text("Sent as")).to_have_text("""Sent as ["'return'"]""")
+    user.set_options(max_tokens="4", min_tokens="9")
+    user.field("Prompt").fill("second")
+    user.push("Complete")
+    expect(user.notice).to_contain_text("min_tokens")
+    user.push("Copy as curl")
+    body = json.loads(shlex.split(user.clipboard)[-1])
+    assert (body["prompt"], body["stop"], "seed" in body) == ("second", "'return'", False)
+
+
+@on_a_desktop
+def test_resetting_the_options_can_be_undone(user):
+    user.field("top_p").fill("0.5")
+    user.push("Reset")
+    expect(user.field("top_p")).to_have_value("")
+    user.push("Undo reset")
+    expect(user.field("top_p")).to_have_value("0.5")
+
+
+@pytest.mark.parametrize("screen", ["phone"])
+@pytest.mark.parametrize(("width", "height"), [(375, 667), (667, 375), (844, 390)])
+def test_a_phone_shows_the_caret_the_conversation_errors_and_the_key_form_beside_options(user, script, width, height):
+    user.page.set_viewport_size({"width": width, "height": height})
+    user.open_panel("Options")
+    user.write("x = 1\n" * 40 + "y = ")
+    expect(status := user.page.get_by_role("status")).to_have_text("No suggestion here")
+    line, beside = user.code.locator("div").last.bounding_box(), status.bounding_box()
+    assert user.sees(status)
+    assert line["y"] + line["height"] <= beside["y"]
+    assert user.sees(user.code.locator("div").last)
+
+    script.say("Hello.")
+    user.show("Chat")
+    user.send("Hi.")
+    expect(answer := user.page.locator(".answer")).to_have_text("Hello.")
+    assert user.sees(answer)
+    user.page.route("**/v1/**", lambda route: route.fulfill(status=401, json={}))
+    user.send("Again.")
+    expect(user.notice).to_contain_text("API key")
+    expect(mark := user.page.locator(".mark").last).to_contain_text("Failed")
+    for target in (user.notice, user.field("API key"), user.button("Connect"), user.field("Message"), mark):
+        assert user.sees(target), target

@@ -5,6 +5,7 @@ import subprocess
 import pytest
 
 from tests.playground.browsers import expect
+from tests.playground.user import on_a_desktop
 
 pytestmark = pytest.mark.full
 
@@ -63,3 +64,16 @@ def test_copy_as_curl_repeats_a_sampled_reply(user, script):
     user.push("Copy as curl")
     reply = json.loads(subprocess.check_output(["sh", "-c", user.clipboard + " --silent"]))
     assert user.field("Completion").text_content() == prompt + reply["choices"][0]["text"]
+
+
+@on_a_desktop
+def test_a_result_outlives_a_reload_and_a_wrong_option(user, script):
+    script.say("42")
+    user.complete("x = ")
+    user.page.reload()
+    expect(user.field("Completion")).to_have_text("x = 42")
+    user.set_options(max_tokens="5-")
+    user.push("Complete")
+    expect(user.notice).to_contain_text("Correct max_tokens")
+    user.touch(user.page.locator(".token").first)
+    expect(user.page.locator("#alternatives .chosen")).to_contain_text("4")

@@ -1,11 +1,14 @@
 """What a person does on the page, and sees there."""
 
+import pytest
+
 from tests.playground.browsers import PATIENCE_MS, expect
 
 SCREENS = {
     "desktop": {"viewport": {"width": 1200, "height": 700}},
     "phone": {"viewport": {"width": 375, "height": 700}, "is_mobile": True, "has_touch": True},
 }
+on_a_desktop = pytest.mark.parametrize("screen", ["desktop"])
 READ_CODE = "() => [...document.querySelectorAll('#code > div')].map((line) => line.textContent).join('\\n')"
 # Within the window, and not scrolled away or covered: the element itself is found at its top and at its bottom.
 _IS_IN_SIGHT = """(element) => {

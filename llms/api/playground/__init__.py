@@ -1,6 +1,5 @@
 """The playground at `/`: static files with no build step, and the defaults that its options show."""
 
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +13,7 @@ from configs.generation import GenerationOptions
 from configs.strict import read_fields
 from llms.api.errors import error_response
 from llms.api.responses import JSONResponse
+from llms.serving.models import ServedModel
 
 _FOLDER = Path(__file__).parent
 _TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
@@ -35,7 +35,8 @@ async def _serve(request: Request) -> Response:
     return Response(path.read_bytes(), media_type=_TYPES[path.suffix], headers=_HEADERS)
 
 
-def _describe_defaults(of_model: Mapping[str, Any]) -> dict[str, Any]:
+def _describe_defaults(model: ServedModel) -> dict[str, Any]:
+    of_model = model.entry.options
     try:
         options = GenerationOptions.resolve({}, {}, of_model=of_model)
     except InvalidValueError:  # they conflict with a variable, which this model's own requests will say
@@ -44,6 +45,7 @@ def _describe_defaults(of_model: Mapping[str, Any]) -> dict[str, Any]:
         # Whoever knows a salt can share its cache.
         "values": attrs.asdict(options) | {"cache_salt": None},
         "configured": sorted(GenerationOptions.chosen_in(read_fields(GenerationOptions, of_model))),
+        "has_repository": bool(model.llm.settings.repository),
     }
 
 
@@ -54,7 +56,7 @@ async def _defaults(request: Request) -> Response:
         models = request.app.state.host.catalogue.models
     except TabstopError as error:
         return error_response(error)
-    return JSONResponse({model.name: _describe_defaults(model.entry.options) for model in models})
+    return JSONResponse({model.name: _describe_defaults(model) for model in models})
 
 
 ROUTES = [*(Route(path, _serve) for path in _FILES), Route("/playground/defaults.json", _defaults)]

@@ -2,8 +2,8 @@
 import { Follower } from "./follower.js";
 import { generate } from "./generate.js";
 import { $, listen, markField } from "./page.js";
-import { keepField, load, save, watch } from "./storage.js";
-import { TurnElement } from "./turn.js";
+import { keepField, load, save } from "./storage.js";
+import { TurnElement, hasReply } from "./turn.js";
 import { views } from "./views.js";
 
 const UNFINISHED = ["waiting", "writing"];
@@ -11,9 +11,10 @@ const UNFINISHED = ["waiting", "writing"];
 const log = $("turns");
 const follower = new Follower(log);
 const elements = new Map(); // by turn, in the conversation's order
-// The turns that this tab has to answer, each with its `schema` and the `earlierState` of a reply that it had.
+// The turns that have yet to be answered, each with its `schema` and the `earlierState` of a reply that it had.
 const queue = new Map();
 let isAnswering = false;
+let previousTurns = []; // the conversation that New chat put aside
 
 const turns = () => [...elements.keys()];
 
@@ -24,43 +25,18 @@ function add(turn) {
 
 function update(turn, changes) {
   if (!elements.has(turn)) return;
-  Object.assign(turn, changes, { revision: turn.revision + 1 });
+  Object.assign(turn, changes);
   follower.around(() => elements.get(turn).draw());
   save("turns", turns());
 }
 
-// Takes over another tab's conversation, but for the turns that this one is answering or knows a later revision of.
-function adopt(savedTurns) {
-  const dropped = new Map(turns().map((turn) => [turn.id, turn]));
-  let isSavedStale = false;
-  for (const saved of savedTurns) {
-    const turn = dropped.get(saved.id);
-    dropped.delete(saved.id);
-    if (!turn) add(saved);
-    else if (queue.has(turn)) continue;
-    else if (saved.revision < turn.revision) isSavedStale = true;
-    else if (saved.revision > turn.revision) elements.get(Object.assign(turn, saved)).draw();
-  }
-  for (const turn of dropped.values()) {
-    if (queue.has(turn)) continue;
-    elements.get(turn).root.remove();
-    elements.delete(turn);
-  }
-  if (isSavedStale) save("turns", turns());
-}
-
-// Many chat templates insist that the roles alternate, so a question without a reply joins the next one.
-// One that failed is left out: it may be the cause, and would make every later one fail too.
 function messagesUpTo(last) {
-  const earlier = turns().slice(0, turns().indexOf(last));
-  const kept = earlier.filter(({ state, answer }) => answer || state !== "failed");
-  const messages = [];
-  for (const { question, answer } of [...kept, { question: last.question }]) {
-    if (messages.at(-1)?.role === "user") messages.at(-1).content += `\n\n${question}`;
-    else messages.push({ role: "user", content: question });
-    if (answer) messages.push({ role: "assistant", content: answer });
-  }
-  return messages;
+  const earlier = turns().slice(0, turns().indexOf(last)).filter(hasReply);
+  const messages = earlier.flatMap(({ question, answer }) => [
+    { role: "user", content: question },
+    { role: "assistant", content: answer },
+  ]);
+  return [...messages, { role: "user", content: last.question }];
 }
 
 async function answer(turn) {
@@ -78,18 +54,22 @@ async function answer(turn) {
     asked.earlierState = null;
     update(turn, reply);
   });
+  // A turn that was interrupted or put aside has been finished already.
+  if (queue.get(turn) !== asked) return;
   finish(turn, end, problem);
   // Stop means the questions that wait, too.
-  if (end === "cancelled") for (const waiting of queue.keys()) finish(waiting, end);
+  if (end === "cancelled") finishAll(end);
 }
 
 function finish(turn, state, problem = "") {
-  // The request of a turn that was interrupted or cleared ends later, and has nothing to add.
-  if (!queue.has(turn)) return;
   const { earlierState } = queue.get(turn);
   queue.delete(turn);
   if (earlierState) update(turn, { state: earlierState, problem: problem && `Trying again failed. ${problem}` });
   else update(turn, { state, problem });
+}
+
+function finishAll(state) {
+  for (const turn of queue.keys()) finish(turn, state);
 }
 
 async function ask(turn) {
@@ -108,19 +88,29 @@ function send() {
   if (!question.trim() || readSchema().problem) return;
   $("message").value = "";
   save("message", "");
-  const turn = { id: Math.random(), revision: 0, question, answer: "", thinking: "", problem: "", state: "waiting" };
+  const turn = { question, answer: "", thinking: "", problem: "", state: "waiting" };
   add(turn);
   follower.goToEnd();
   ask(turn);
 }
 
-function startOver() {
-  views.chat.stop();
-  views.chat.clearFailure();
-  queue.clear();
+function show(shownTurns) {
   elements.clear();
   log.replaceChildren();
-  save("turns", []);
+  for (const turn of shownTurns) add({ ...turn, state: UNFINISHED.includes(turn.state) ? "interrupted" : turn.state });
+  follower.goToEnd();
+  $("previous-chat").hidden = previousTurns.length === 0;
+}
+
+// The conversation that is shown becomes the previous one, so the next press of Previous chat brings it back.
+function switchTo(shownTurns) {
+  views.chat.stop();
+  views.chat.clearFailure();
+  finishAll("cancelled");
+  previousTurns = turns();
+  show(shownTurns);
+  save("previous-turns", previousTurns);
+  save("turns", turns());
   $("message").focus();
 }
 
@@ -148,12 +138,10 @@ function onSchemaChange() {
 
 export function startChat() {
   for (const id of ["message", "schema", "use-schema"]) keepField($(id));
-  for (const [index, turn] of load("turns", []).entries()) {
-    add({ id: index, revision: 0, ...turn, state: UNFINISHED.includes(turn.state) ? "interrupted" : turn.state });
-  }
-  watch("turns", [], (savedTurns) => follower.around(() => adopt(savedTurns)));
-  // Or another tab would show them as under way for good.
-  addEventListener("pagehide", () => queue.forEach((_, turn) => finish(turn, "interrupted")));
+  previousTurns = load("previous-turns", []);
+  show(load("turns", []));
+  // Leaving the page cuts the request, which would pass for the server's failure.
+  addEventListener("pagehide", () => finishAll("interrupted"));
   $("chat-form").addEventListener("submit", (event) => {
     event.preventDefault();
     send();
@@ -163,7 +151,8 @@ export function startChat() {
     event.preventDefault();
     send();
   });
-  $("new-chat").addEventListener("click", startOver);
+  $("new-chat").addEventListener("click", () => elements.size && switchTo([]));
+  $("previous-chat").addEventListener("click", () => switchTo(previousTurns));
   for (const id of ["schema", "use-schema"]) $(id).addEventListener("input", onSchemaChange);
   listen(["failure"], drawSchemaField);
   drawSchemaField();

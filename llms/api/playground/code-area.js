@@ -11,6 +11,7 @@ import { Lines } from "./lines.js";
 import { element } from "./page.js";
 
 const SCROLL_MARGIN = 12;
+const DOUBLE_CLICK_MS = 500;
 
 export class CodeArea extends EventTarget {
   #root;
@@ -23,6 +24,8 @@ export class CodeArea extends EventTarget {
   #ghostText = "";
   #isComposing = false;
   #isMouseDown = false;
+  #ghostRemoval = 0;
+  #scrollAtCaret = 0; // where the area was scrolled to when the caret last moved or was revealed
 
   constructor(root, state, language) {
     super();
@@ -45,7 +48,7 @@ export class CodeArea extends EventTarget {
     for (const name of ["mouseup", "contextmenu", "blur"]) addEventListener(name, () => this.#releaseMouse());
     document.addEventListener("selectionchange", () => this.readSelection());
     // As when the area is first shown, or a phone's keyboard opens.
-    new ResizeObserver(() => this.reveal()).observe(root);
+    new ResizeObserver(() => this.#followCaret()).observe(root);
   }
 
   get state() {
@@ -57,12 +60,15 @@ export class CodeArea extends EventTarget {
     this.#draw();
   }
 
-  // Takes a state from elsewhere, with no event. Undoing past it would bring back the text that it replaced.
-  reset(state) {
-    this.#history = new UndoHistory();
-    this.#state = state;
-    this.#ghostText = "";
-    this.#draw();
+  get isComposing() {
+    return this.#isComposing;
+  }
+
+  // Makes an input method's unfinished text part of the code, as the browser does when the focus leaves.
+  finishComposing() {
+    if (!this.#isComposing) return;
+    this.#root.blur();
+    this.#root.focus();
   }
 
   // The length of the ghost text that can be read now, from its start.
@@ -108,14 +114,19 @@ export class CodeArea extends EventTarget {
   showGhost(text) {
     this.#ghostText = text;
     this.#drawGhost();
-    if (text) this.reveal();
+    if (text) this.#followCaret();
   }
 
   // Scrolls to the caret, and to as much of the ghost text as fits with it.
   reveal() {
     if (this.#isMouseDown) return;
-    if (this.#ghost.isConnected) this.#scrollTo(this.#ghost.getBoundingClientRect());
-    else this.#scrollTo(this.#lines.boxAt(this.#state.head));
+    const caret = this.#lines.boxAt(this.#state.head);
+    const { bottom } = this.#ghostText ? this.#ghost.getBoundingClientRect() : caret;
+    const view = this.#root.getBoundingClientRect();
+    const toShowBottom = bottom + SCROLL_MARGIN - view.bottom;
+    const toShowCaret = caret.top - SCROLL_MARGIN - view.top;
+    this.#root.scrollTop += Math.min(Math.max(0, toShowBottom), toShowCaret);
+    this.#scrollAtCaret = this.#root.scrollTop;
   }
 
   // The browser reports a new selection late, so whatever acts on the selection calls this first.
@@ -126,7 +137,15 @@ export class CodeArea extends EventTarget {
     const head = this.#lines.offsetOf(focusNode, focusOffset);
     if (anchor === this.#state.anchor && head === this.#state.head) return;
     this.#state = { ...this.#state, anchor, head };
+    this.#scrollAtCaret = this.#root.scrollTop;
     this.dispatchEvent(new Event("move"));
+  }
+
+  // A user who has scrolled since the caret last moved is left there.
+  #followCaret() {
+    const { scrollTop, scrollHeight, clientHeight } = this.#root;
+    const expected = Math.min(this.#scrollAtCaret, scrollHeight - clientHeight);
+    if (clientHeight && Math.abs(scrollTop - expected) < 2) this.reveal();
   }
 
   // The part of the area that is neither scrolled out of the page nor under a keyboard.
@@ -204,7 +223,9 @@ export class CodeArea extends EventTarget {
     if (!this.#isMouseDown) return;
     this.readSelection();
     this.#isMouseDown = false;
-    this.#drawGhost();
+    // A dismissed ghost keeps its room for a moment, so that a second click lands where the first did.
+    clearTimeout(this.#ghostRemoval);
+    this.#ghostRemoval = setTimeout(() => this.#drawGhost(), this.#ghostText ? 0 : DOUBLE_CLICK_MS);
   }
 
   #goTo(state, eventName) {
@@ -231,6 +252,7 @@ export class CodeArea extends EventTarget {
   }
 
   #drawGhost() {
+    this.#ghost.classList.toggle("dismissed", !this.#ghostText);
     // Lines that moved under a pressed button would turn a click into a selection.
     if (this.#isMouseDown) return;
     this.#ghost.dataset.text = this.#ghostText;
@@ -240,13 +262,5 @@ export class CodeArea extends EventTarget {
       this.#lines.rangeAt(this.#state.head).insertNode(this.#ghost);
       this.#drawSelection();
     }
-  }
-
-  // Of a box that is taller than the view, the top is shown.
-  #scrollTo(box) {
-    const view = this.#root.getBoundingClientRect();
-    const toShowBottom = box.bottom + SCROLL_MARGIN - view.bottom;
-    const toShowTop = box.top - SCROLL_MARGIN - view.top;
-    this.#root.scrollTop += Math.min(Math.max(0, toShowBottom), toShowTop);
   }
 }

@@ -23,8 +23,11 @@ export async function connect() {
   }
 }
 
-// Such a failure would meet any request, whatever was in it.
-export const concernsConnection = ({ status }) => [...AWAY, 401].includes(status);
+// Such a failure would meet any request, whatever was in it. A server that is starting or stopping fails its probe.
+export async function concernsConnection({ status }) {
+  if ([...AWAY, 401].includes(status)) return true;
+  return status >= 500 && (await fetchJson("health").catch(() => null)) === null;
+}
 
 export function loseConnection(error) {
   connection.problem = adviceFor(error);
@@ -34,7 +37,7 @@ export function loseConnection(error) {
   announce("disconnected");
 }
 
-export function adviceFor({ status, message }) {
+function adviceFor({ status, message }) {
   if (AWAY.includes(status)) return "The server does not answer. Check that tabstop serve is running.";
   if (status !== 401) return message;
   return hasKey() ? "The server refused that API key. Enter another." : "This server needs an API key. Enter yours.";

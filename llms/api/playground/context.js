@@ -1,4 +1,5 @@
 // What the model was given: the retrieved passages, and the prompt with its cached part marked.
+import { connection } from "./connection.js";
 import { coloured } from "./highlight.js";
 import { $, count, element, listen } from "./page.js";
 import { fetchJson } from "./server.js";
@@ -14,13 +15,15 @@ async function draw() {
   $("no-context").hidden = Boolean(latest);
   $("given").hidden = !latest;
   if (!latest) return;
-  drawPassages(latest.passages ?? []);
+  drawPassages(latest);
   await drawPrompt(latest);
 }
 
-function drawPassages(passages) {
+function drawPassages({ body, passages = [] }) {
+  const hasRepository = connection.defaults[body.model]?.has_repository;
   $("retrieved").hidden = shownView !== views.editor;
-  $("no-passages").hidden = passages.length > 0;
+  $("no-repository").hidden = passages.length > 0 || hasRepository;
+  $("no-match").hidden = passages.length > 0 || !hasRepository;
   const figures = passages.map(({ path, line, text }) => {
     const code = element("pre", "", ...coloured(text.trimEnd(), path));
     return element("figure", "code-block", element("figcaption", "", `${path}:${line}`), code);

@@ -3,7 +3,7 @@ import { CodeArea } from "./code-area.js";
 import { indent, outdent, replace } from "./edits.js";
 import { generate } from "./generate.js";
 import { $, listen, setText } from "./page.js";
-import { keepField, load, save, watch } from "./storage.js";
+import { keepField, load, save } from "./storage.js";
 import { Suggestion } from "./suggestion.js";
 import { shownView, views } from "./views.js";
 
@@ -17,6 +17,7 @@ let savedText;
 let suggestion = null;
 let pause = 0;
 let tabLeaves = false;
+let wasLastPointing = false;
 
 function draw(status = "") {
   const text = suggestion?.text ?? "";
@@ -37,7 +38,7 @@ function dismiss() {
 async function suggest() {
   dismiss();
   const { anchor, head } = area.state;
-  if (anchor !== head || shownView !== views.editor) return;
+  if (anchor !== head || area.isComposing || shownView !== views.editor) return;
   const asked = (suggestion = new Suggestion(area.state));
   const confidence = $("confidence").valueAsNumber;
   const fields = { prompt: asked.prefix, suffix: asked.suffix, path: $("path").value, min_confidence: confidence };
@@ -46,8 +47,15 @@ async function suggest() {
     draw();
   });
   if (asked !== suggestion) return;
-  if (asked.text) setText($("spoken"), `Suggestion: ${asked.text}`);
+  // Half a suggestion would pass for a whole one.
+  if (end === "failed") dismiss();
+  else if (asked.text) setText($("spoken"), `Suggestion: ${asked.text}`);
   else if (end === "stop") draw(confidence ? "No suggestion at this confidence" : "No suggestion here");
+}
+
+function suggestInSight() {
+  suggest();
+  area.reveal();
 }
 
 function suggestAfterPause() {
@@ -64,19 +72,12 @@ function accept(size) {
   else area.bringIntoSight();
 }
 
-// The caret is saved apart, so that a mere click never writes this tab's code over another's.
+// The caret is saved apart, so that a mere click never saves this tab's code over another's newer code.
 function saveState() {
   const { text, anchor, head } = area.state;
   if (text !== savedText) save("code", { text });
   savedText = text;
   save("caret", { anchor, head });
-}
-
-function adopt({ text }) {
-  savedText = text;
-  if (text === area.state.text) return;
-  dismiss();
-  area.reset(stateOf(text, area.state));
 }
 
 // The caret may have been in a longer text.
@@ -100,7 +101,7 @@ function commandFor({ key, shiftKey, ctrlKey, metaKey, altKey }) {
   if (key === "Tab" && (tabLeaves || isModified)) return null;
   if (key === "Tab" && shiftKey) return () => area.edit(outdent);
   if (key === "Tab") return suggestion?.text ? () => accept("all") : () => area.edit(indent);
-  if (key === "Enter" && isModified) return suggest;
+  if (key === "Enter" && isModified) return suggestInSight;
   const size = { ArrowRight: "word", ArrowDown: "line" }[key];
   return size && isModified && !shiftKey && suggestion?.text ? () => accept(size) : null;
 }
@@ -109,7 +110,7 @@ function onKey(event) {
   if (event.isComposing || MODIFIERS.includes(event.key)) return;
   area.readSelection();
   const command = commandFor(event);
-  tabLeaves = event.key === "Escape";
+  tabLeaves = event.key === "Escape" && !suggestion?.text;
   if (command) {
     event.preventDefault();
     command();
@@ -119,6 +120,18 @@ function onKey(event) {
   }
 }
 
+// A click on a menu or a button takes the focus, but the next key is meant for the code. Whoever came by keys stays.
+function onKeyAnywhere(event) {
+  if (MODIFIERS.includes(event.key) || !wasLastPointing) return;
+  wasLastPointing = false;
+  const { key, target, shiftKey, ctrlKey, metaKey, altKey } = event;
+  const isInField = target.matches("#code, input:not([type=range])");
+  if (shownView !== views.editor || isInField || ctrlKey || metaKey || altKey) return;
+  if (!(key === "Tab" ? suggestion?.text && !shiftKey : /^\S$/u.test(key))) return;
+  $("code").focus();
+  onKey(event);
+}
+
 function drawConfidence() {
   const confidence = $("confidence").valueAsNumber;
   $("confidence-value").textContent = confidence ? confidence.toFixed(2) : "off";
@@ -126,14 +139,12 @@ function drawConfidence() {
 
 function startButtons() {
   for (const size of SIZES) $(`accept-${size}`).addEventListener("click", () => accept(size));
-  $("suggest").addEventListener("click", suggest);
+  $("suggest").addEventListener("click", suggestInSight);
   $("dismiss").addEventListener("click", dismiss);
   // The code keeps the focus, so that a phone's keyboard stays open.
   $("editor-actions").addEventListener("mousedown", (event) => event.preventDefault());
+  $("editor-actions").addEventListener("click", () => area.finishComposing(), { capture: true });
   $("editor-actions").addEventListener("click", () => $("code").focus());
-  // After these, Tab should accept. Whoever works the slider by its keys stays on it.
-  $("stop").addEventListener("click", () => shownView === views.editor && $("code").focus());
-  for (const name of ["pointerup", "click"]) $("confidence").addEventListener(name, () => $("code").focus());
   if (navigator.platform.startsWith("Mac")) {
     for (const key of document.querySelectorAll("kbd")) key.textContent = key.textContent.replace("Ctrl", "⌘");
   }
@@ -144,10 +155,11 @@ export function startEditor() {
   keepField($("confidence"));
   savedText = load("code", { text: SAMPLE }).text;
   area = new CodeArea($("code"), stateOf(savedText, load("caret", {})), $("path").value);
-  watch("code", { text: SAMPLE }, adopt);
   area.addEventListener("edit", onEdit);
   area.addEventListener("move", onMove);
   $("code").addEventListener("keydown", onKey);
+  document.addEventListener("keydown", onKeyAnywhere);
+  document.addEventListener("pointerdown", () => (wasLastPointing = true));
   for (const name of ["blur", "pointerdown"]) $("code").addEventListener(name, () => (tabLeaves = false));
   $("path").addEventListener("input", () => {
     area.language = $("path").value;

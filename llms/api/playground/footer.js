@@ -13,17 +13,18 @@ function describeSpeed({ usage, decodeMs }) {
 }
 
 function draw() {
-  const { latest, running } = shownView;
+  const { lastBody, latest, running } = shownView;
   const usage = latest?.usage;
   $("wait").textContent = latest ? `${Math.round(latest.waitMs)} ms` : UNKNOWN;
   $("speed").textContent = latest ? describeSpeed(latest) : UNKNOWN;
   $("cached").textContent = usage ? `${usage.prompt_tokens_details.cached_tokens} of ${usage.prompt_tokens}` : UNKNOWN;
-  $("copy").disabled = !latest;
+  $("copy").disabled = !lastBody;
   $("stop").disabled = !running;
 }
 
 function copyAsCurl() {
-  const { body, seed } = shownView.latest;
+  const { lastBody: body, latest } = shownView;
+  const seed = latest?.body === body ? latest.seed : null;
   // A larger seed has been rounded here. It is the server's own default, so the server will use it again.
   const repeatable = Number.isSafeInteger(seed) ? { ...body, seed } : body;
   copy(asCurl(shownView.route, repeatable), $("copy"));

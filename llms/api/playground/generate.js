@@ -1,5 +1,5 @@
 // Runs a view's request, and records what the footer and the context panel show about it.
-import { adviceFor, concernsConnection, connect, connection, loseConnection } from "./connection.js";
+import { concernsConnection, connect, connection, loseConnection } from "./connection.js";
 import { modelOf } from "./models.js";
 import { optionsOf } from "./options.js";
 import { announce } from "./page.js";
@@ -11,6 +11,21 @@ const REPORTING = {
   return_token_ids: true,
   return_passages: true,
 };
+
+// By how a reply ended. One that ended by itself has none.
+const MARKS = {
+  length: "Cut off at max_tokens, or at the end of the model's context.",
+  cancelled: "Stopped.",
+  interrupted: "Interrupted when the page closed.",
+  failed: "Failed.",
+};
+
+export const describeEnd = (end, problem = "") => `${MARKS[end] ?? ""} ${problem}`.trim();
+
+// It stays beside the reply after the server is back, so it is in the past tense. The notice says what holds now.
+function lostConnection() {
+  return { end: "failed", problem: connection.needsKey ? "An API key was needed." : "The server was not available." };
+}
 
 // Puts a refusal in the page's terms, since the server knows only the API's.
 function explain({ message, param, code }, { messages, response_format }) {
@@ -30,14 +45,17 @@ export async function generate(view, fields, onChoice) {
   try {
     // The saved model and options mean nothing until the server has described itself.
     if (!modelOf(view)) await connect();
-    if (!modelOf(view)) return { end: "failed", problem: connection.problem };
+    if (!modelOf(view)) return lostConnection();
     const body = { model: modelOf(view).id, ...optionsOf(view), ...fields };
+    view.lastBody = body;
     return { end: await stream(view, body, controller.signal, onChoice) };
   } catch (error) {
+    const isLost = !controller.signal.aborted && (await concernsConnection(error));
     if (controller.signal.aborted) return { end: "cancelled" };
-    if (concernsConnection(error)) {
+    if (isLost) {
+      view.clearFailure();
       loseConnection(error);
-      return { end: "failed", problem: adviceFor(error) };
+      return lostConnection();
     }
     const failure = explain(error, fields);
     view.fail(failure);

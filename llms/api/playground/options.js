@@ -14,6 +14,8 @@ const LEFT_OUT = [
 
 const typed = load("options", {}); // by view, then by option
 const fields = new Map();
+const beforeReset = {}; // by view, until it has other options
+const sentStops = element("p", "hint");
 
 const typedIn = (view) => (typed[view.name] ??= {});
 
@@ -49,9 +51,12 @@ export function optionsOf(view) {
 function build() {
   const names = Object.keys(serverDefaultsOf(shownView).values);
   const others = names.filter((name) => ![...COMMON, ...LEFT_OUT].includes(name));
-  fields.clear();
-  $("common-options").replaceChildren(...COMMON.map(buildRow));
-  $("other-options").replaceChildren(...others.map(buildRow));
+  // New fields would take the focus from one that is being typed in.
+  if ([...fields.keys()].join() !== [...COMMON, ...others].join()) {
+    fields.clear();
+    $("common-options").replaceChildren(...COMMON.map(buildRow));
+    $("other-options").replaceChildren(...others.map(buildRow));
+  }
   drawValues();
 }
 
@@ -67,7 +72,7 @@ function buildRow(name) {
   input.setAttribute("aria-describedby", note.id);
   input.addEventListener("input", () => change({ ...typedIn(shownView), [name]: input.value }));
   fields.set(name, { input, note });
-  return element("div", "option", label, input, note);
+  return element("div", "option", label, input, note, name === "stop" ? sentStops : "");
 }
 
 function buildMenu(choices) {
@@ -80,7 +85,8 @@ function buildBox() {
   return Object.assign(element("input"), { autocomplete: "off", autocapitalize: "off", spellcheck: false });
 }
 
-function change(texts) {
+function change(texts, undone = null) {
+  beforeReset[shownView.name] = undone;
   typed[shownView.name] = texts;
   save("options", typed);
   shownView.clearFailure();
@@ -105,7 +111,9 @@ function drawValues() {
 }
 
 function drawProblems() {
-  const { problems } = read(shownView);
+  const { values, problems } = read(shownView);
+  sentStops.textContent = "stop" in values ? `Sent as ${JSON.stringify([values.stop].flat())}` : "";
+  $("reset-options").textContent = beforeReset[shownView.name] ? "Undo reset" : "Reset";
   const { param, message } = shownView.failure ?? {};
   for (const [name, { input, note }] of fields) {
     const problem = problems[name] ?? (name === param ? message : "");
@@ -119,7 +127,9 @@ export function startOptions() {
   listen(["view", "model"], drawValues);
   listen(["options", "failure"], drawProblems);
   $("reset-options").addEventListener("click", () => {
-    change({});
+    const earlier = beforeReset[shownView.name];
+    if (earlier) change(earlier);
+    else change({}, typedIn(shownView));
     drawValues();
   });
 }

@@ -3,8 +3,8 @@ import { $, announce } from "./page.js";
 import { load, save } from "./storage.js";
 
 const NAMES = ["options", "context"];
-// As in style.css: below this, a panel takes its room from the view.
-const isWide = matchMedia("(min-width: 761px)").matches;
+// On a phone, a panel takes room that the view needs.
+const isWide = matchMedia("(min-width: 761px) and (min-height: 521px)").matches;
 
 function show(chosen) {
   for (const name of NAMES) {

@@ -1,8 +1,8 @@
 // A completion coloured by probability, with each token's alternatives.
 import { Follower } from "./follower.js";
-import { generate } from "./generate.js";
-import { $, count, element } from "./page.js";
-import { keepField } from "./storage.js";
+import { describeEnd, generate } from "./generate.js";
+import { $, count, element, setText } from "./page.js";
+import { keepField, load, save } from "./storage.js";
 import { ScoredReply } from "./tokens.js";
 import { views } from "./views.js";
 
@@ -10,6 +10,8 @@ const ALTERNATIVES = 5;
 
 const sheet = $("completion");
 const follower = new Follower(sheet);
+let result = null; // the `prompt`, the streamed `choices`, and the `mark` that says how they ended
+let reply;
 let pieces = [];
 let spans = [];
 let selected = -1;
@@ -23,22 +25,37 @@ function percent(probability) {
 }
 
 async function complete() {
-  const prompt = $("prompt").value;
-  const reply = new ScoredReply(prompt);
-  pieces = [];
+  const asked = { prompt: $("prompt").value, choices: [], mark: describeEnd("interrupted") };
+  const fields = { prompt: asked.prompt, logprobs: ALTERNATIVES };
+  const { end, problem } = await generate(views.probabilities, fields, ({ text, logprobs }) => {
+    // The last result stays until there is something to put in its place.
+    if (result !== asked) show(asked);
+    asked.choices.push({ text, logprobs });
+    add([{ text, logprobs }]);
+  });
+  if (result !== asked) return;
+  asked.mark = describeEnd(end, problem);
+  setText($("completion-mark"), asked.mark);
+  save("completion", result);
+}
+
+function show(shown) {
+  result = shown;
+  reply = new ScoredReply(result.prompt);
   spans = [];
   jumps = 0;
   select(-1);
-  $("least-likely").disabled = true;
-  sheet.replaceChildren(element("span", "given", prompt));
+  setText($("completion-mark"), "");
+  sheet.replaceChildren(element("span", "given", result.prompt));
   follower.goToEnd();
-  const fields = { prompt, logprobs: ALTERNATIVES };
-  await generate(views.probabilities, fields, (choice) => {
-    reply.add(choice);
-    pieces = reply.pieces;
-    follower.around(drawNewPieces);
-    $("least-likely").disabled = pieces.length === 0;
-  });
+  add(result.choices);
+}
+
+function add(choices) {
+  for (const choice of choices) reply.add(choice);
+  pieces = reply.pieces;
+  follower.around(drawNewPieces);
+  $("least-likely").disabled = pieces.length === 0;
 }
 
 function drawNewPieces() {
@@ -104,6 +121,12 @@ function jumpToLeastLikely() {
 
 export function startProbabilities() {
   keepField($("prompt"));
+  const saved = load("completion", null);
+  if (saved) {
+    show(saved);
+    setText($("completion-mark"), saved.mark);
+  }
+  addEventListener("pagehide", () => views.probabilities.running && save("completion", result));
   $("prompt-form").addEventListener("submit", (event) => {
     event.preventDefault();
     complete();

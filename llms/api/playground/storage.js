@@ -1,4 +1,6 @@
 // What outlives a reload. It stays in this browser.
+//
+// Each tab works on a copy of its own, in its session's storage. A new tab starts from what any tab saved last.
 import { announce } from "./page.js";
 
 const PREFIX = "tabstop.";
@@ -7,33 +9,29 @@ let isForgetting = false;
 
 export const isSaving = () => unsaved.size === 0;
 
-// The API key is kept only until the tab closes.
-const storageOf = (name) => (name === "key" ? sessionStorage : localStorage);
-
 export function load(name, fallback) {
+  let saved = null;
   try {
-    return JSON.parse(storageOf(name).getItem(PREFIX + name)) ?? fallback;
+    saved = JSON.parse(sessionStorage.getItem(PREFIX + name) ?? localStorage.getItem(PREFIX + name));
+    sessionStorage.setItem(PREFIX + name, JSON.stringify(saved));
   } catch {
-    return fallback;
+    // The first `save` reports it.
   }
+  return saved ?? fallback;
 }
 
 export function save(name, value) {
   if (isForgetting) return;
   try {
-    storageOf(name).setItem(PREFIX + name, JSON.stringify(value));
+    const text = JSON.stringify(value);
+    sessionStorage.setItem(PREFIX + name, text);
+    // The API key is kept only until the tab closes.
+    if (name !== "key") localStorage.setItem(PREFIX + name, text);
     unsaved.delete(name);
   } catch {
     unsaved.add(name);
   }
   announce("saved");
-}
-
-// Gives `adopt` what another tab saves, so that this one does not write its older copy over it.
-export function watch(name, fallback, adopt) {
-  addEventListener("storage", ({ key, newValue }) => key === PREFIX + name && adopt(JSON.parse(newValue) ?? fallback));
-  // A page that the Back button revives has missed those events.
-  addEventListener("pageshow", ({ persisted }) => persisted && !unsaved.has(name) && adopt(load(name, fallback)));
 }
 
 export function keepField(field) {

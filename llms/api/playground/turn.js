@@ -1,15 +1,12 @@
 // One question and its reply, as the chat shows them.
+import { describeEnd } from "./generate.js";
 import { codeBlock, renderMarkdown } from "./markdown.js";
 import { element, setText } from "./page.js";
 
-// By a turn's state. A reply that ended by itself has none.
-const MARKS = {
-  waiting: "Waits for the reply above.",
-  length: "Cut off at max_tokens, or at the end of the model's context.",
-  cancelled: "Stopped.",
-  interrupted: "Interrupted when the page closed.",
-  failed: "Failed.",
-};
+const WAITING = "Waits for the reply above.";
+
+// Many chat templates insist that the roles alternate, so only a question with a reply is sent again.
+export const hasReply = ({ answer }) => answer.trim() !== "";
 
 export class TurnElement {
   #turn;
@@ -17,26 +14,44 @@ export class TurnElement {
   #thinking = element("details", "thinking", element("summary", "", "Thinking"), this.#thoughts);
   #answer = element("div", "answer");
   #mark = element("p", "mark");
-  #retry = element("button", "small", "Try again");
+  #retry = element("button", "small retry", "Try again");
+  #raw = element("button", "small", "Raw");
+  #leftOut = element("p", "left-out hint", "It has no reply, so the model is not shown it with later messages.");
+  #isRaw = false;
 
   constructor(turn, onRetry) {
     this.#turn = turn;
     this.#retry.addEventListener("click", onRetry);
-    const ending = element("div", "ending", this.#mark, this.#retry);
+    this.#raw.addEventListener("click", () => {
+      this.#isRaw = !this.#isRaw;
+      this.draw();
+    });
+    const ending = element("div", "ending", this.#raw, this.#mark, this.#retry);
     const question = element("p", "question", turn.question);
-    this.root = element("article", "turn", question, this.#thinking, this.#answer, ending);
+    this.root = element("article", "turn", question, this.#thinking, this.#answer, ending, this.#leftOut);
     this.draw();
   }
 
   draw() {
-    const { answer, thinking, state, problem, schema } = this.#turn;
-    const isEmpty = state === "stop" && !answer.trim();
+    const { answer, thinking, state, problem } = this.#turn;
+    const isAnswered = hasReply(this.#turn);
+    const end = state === "waiting" ? WAITING : describeEnd(state, problem);
     this.root.setAttribute("aria-busy", state === "writing");
+    this.root.classList.toggle("answered", isAnswered);
     this.#thinking.hidden = !thinking.trim();
     setText(this.#thoughts, thinking.trim());
-    this.#drawAnswer(schema && answer ? [codeBlock(answer, "json")] : renderMarkdown(answer));
-    setText(this.#mark, isEmpty ? "The reply was empty." : `${MARKS[state] ?? ""} ${problem}`.trim());
+    this.#drawAnswer(this.#render());
+    setText(this.#mark, state === "stop" && !isAnswered ? "The reply was empty." : end);
+    this.#raw.hidden = !answer;
+    this.#raw.setAttribute("aria-pressed", this.#isRaw);
     this.#retry.hidden = !this.#mark.textContent || state === "waiting";
+    this.#leftOut.hidden = isAnswered || this.#retry.hidden;
+  }
+
+  #render() {
+    const { answer, schema } = this.#turn;
+    if (answer && this.#isRaw) return [codeBlock(answer, "text")];
+    return answer && schema ? [codeBlock(answer, "json")] : renderMarkdown(answer);
   }
 
   // Blocks that are finished stay as they are, and so does a selection in them.

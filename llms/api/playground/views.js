@@ -4,6 +4,7 @@ import { load, save } from "./storage.js";
 
 class View {
   running = null; // the AbortController of the request under way
+  lastBody = null; // that of the last request, even if it was refused
   latest = null; // the last request that got an answer, and what is known about that
   #failure = null;
 
