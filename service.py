@@ -13,7 +13,8 @@ from llms.serving.supervisor import exit_with_supervisor, prepare_to_serve, turn
 
 turn_off_tracking()
 arguments = BuildArguments(**vars(bentoml.use_arguments()))
-for name, value in (arguments.variables | ({"TABSTOP_MODEL": arguments.model} if arguments.model else {})).items():
+held = {"TABSTOP_MODEL": arguments.model, "TABSTOP_DRAFT_MODEL": arguments.draft_model}
+for name, value in (arguments.variables | {name: tag for name, tag in held.items() if tag}).items():
     os.environ.setdefault(name, value)
 
 host = Host()
@@ -59,4 +60,5 @@ class Tabstop:
         host.stop()
 
 
-Tabstop.models += map(bentoml.models.BentoModel, arguments.other_models)  # type: ignore[attr-defined]
+other_models = filter(None, (arguments.draft_model, *arguments.other_models))
+Tabstop.models += map(bentoml.models.BentoModel, other_models)  # type: ignore[attr-defined]

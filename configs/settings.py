@@ -13,7 +13,9 @@ DEFAULT_MODEL = "Qwen/Qwen2.5-Coder-0.5B"
 FALLBACK_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 # These say which model is meant, so they cannot hold for several.
-OF_ONE_MODEL = ("model", "revision", "tokenizer", "family", "base_model")
+OF_ONE_MODEL = ("model", "revision", "tokenizer", "family", "base_model", "draft_model")
+# The `draft_model` that means the checkpoint's own head for multi-token prediction.
+MTP = "mtp"
 # These cannot differ between a server's models.
 OF_THE_SERVER = (
     "api_key",
@@ -58,6 +60,11 @@ class Settings:
     editor_context: int | None = field(None, "The most tokens in an editor's prompt; 1536 on a CPU, 8192 on a GPU.", 32)
     repository: str | None = field(None, "A folder of code. Every editor's request gets passages of it.")
     speculation: bool = field(True, "Speculative decoding, with drafts from the prompt. It changes no reply.")
+    draft_model: str | None = field(
+        None,
+        "A smaller model with the same vocabulary that writes drafts, or `mtp` for the model's own head.",
+        path=True,
+    )
     idle_prefill: bool = field(
         True, "Between keystrokes, prefill what the next will need. Turn it off to save a battery."
     )
@@ -98,6 +105,11 @@ class Settings:
     def spread_by(self) -> str | None:
         """The name of the setting that spreads the weights over several processes or onto disk, if one does."""
         return "tensor_parallel" if self.tensor_parallel > 1 else "offload" if self.offload else None
+
+    @property
+    def separate_draft_model(self) -> str | None:
+        """The name of the other model that is to write drafts, if there is one."""
+        return self.draft_model if self.speculation and self.draft_model != MTP else None
 
     @property
     def is_started_apart(self) -> bool:

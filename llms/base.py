@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import logging
 import threading
@@ -19,6 +20,7 @@ from configs.errors import DownloadError, InvalidValueError, ModelError, Unavail
 from configs.generation import GenerationOptions
 from configs.request import LogitsProcessor, Request, StoppingCriterion
 from configs.settings import DEFAULT_MODEL, FALLBACK_MODEL, Settings
+from llms import drafts
 from llms.backends.base import Backend
 from llms.backends.decoder import Decoder, NotNativeError
 from llms.chat.parsing import as_message
@@ -94,6 +96,7 @@ class LLM:
         self._loading = threading.RLock()
         self._is_loading = self._is_retired = False
         self._shared_devices: SharedDevices | None = None
+        self._draft_llm: LLM | None = None
 
     # Choosing and storing a model
 
@@ -114,15 +117,32 @@ class LLM:
                 raise
             logger.warning("%s Serving %s instead, which is not a code model.", error, FALLBACK_MODEL)
             return cls.for_model(FALLBACK_MODEL, **settings)
-        if named.settings.family:
-            family = families.by_name(named.settings.family)
+        return cls._family_for(description, named.settings.family)(named.model_id, **settings)
+
+    @classmethod
+    def _family_for(cls, description: Description, name: str | None = None) -> type[Self]:
+        if name:
+            family = families.by_name(name)
             if not (isinstance(family, type) and issubclass(family, LLM)):
-                raise InvalidValueError(f"{named.settings.family} is not a subclass of LLM.", "family")
+                raise InvalidValueError(f"{name} is not a subclass of LLM.", "family")
         else:
             candidates = [each for each in families.all_families() if issubclass(each, cls)]
             family = next((each for each in candidates if each.recognises(description)), cls)
         family._require_readable(description)
-        return family(named.model_id, **settings)  # type: ignore[no-any-return]
+        return family  # type: ignore[no-any-return]
+
+    def choose_draft_model(self) -> LLM | None:
+        """The model that `draft_model` names, not loaded. It takes no variables, since those are this model's."""
+        if not self._draft_llm and (name := self.settings.separate_draft_model):
+            model_id = LLM(name).model_id
+            description = Origin(model_id).describe()
+            self._draft_llm = LLM._family_for(description)(model_id)
+            self._draft_llm.settings = drafts.settings_for(description, self.settings)
+        return self._draft_llm
+
+    def take_drafts_from(self, llm: LLM) -> None:
+        """From its next load on, `draft_model` means `llm`, with that one's family and precision."""
+        self._draft_llm = llm
 
     @classmethod
     def recognises(cls, description: Description) -> bool:
@@ -240,7 +260,14 @@ class LLM:
             tokenizer = self._tokenizer_so_far = self.create_tokenizer(checkpoint)
             stop_ids = self._stop_ids(checkpoint, tokenizer)
             layout = self.create_layout(checkpoint, tokenizer)
-            backend = self.create_backend(checkpoint)
+            with contextlib.ExitStack() as on_failure:
+                # First, since a GPU's KV cache takes most of what is free.
+                if draft := self._create_draft_backend(tokenizer):
+                    on_failure.callback(draft.close)
+                on_failure.callback((backend := self.create_backend(checkpoint)).close)
+                if draft:
+                    drafts.require_rewindable(backend, checkpoint, "This model")
+                on_failure.pop_all()
         except InvalidValueError:
             raise
         except (TypeError, ValueError, IndexError, ZeroDivisionError) as error:
@@ -248,7 +275,7 @@ class LLM:
         logger.info("%s runs on the %s backend, at %s.", stored.tag, backend.name, backend.precision)
         form = self.config.fim_format if layout.markers else None
         empty = layout.arrange(Request("", GenerationOptions()))
-        engine = Engine(backend, tokenizer, self._shared_devices.join(backend) if self._shared_devices else None)
+        engine = Engine(backend, tokenizer, self._shared_devices.join(backend) if self._shared_devices else None, draft)
         preparer = Preparer(
             layout,
             stop_ids,
@@ -267,6 +294,22 @@ class LLM:
         sees_suffix = layout.fills_in_the_middle and self.settings.fim_format != fim.NO_FORMAT
         facts = ModelFacts(sees_suffix, form, isinstance(layout, EncoderLayout), stop_ids)
         return _Parts(stored, layout, facts, preparer, engine, repository)
+
+    def _create_draft_backend(self, tokenizer: Tokenizer) -> Backend | None:
+        if not (chosen := self.choose_draft_model()):
+            return None
+        llm = type(chosen)(chosen.model_id)  # `chosen` may be loaded or closed meanwhile, for its own requests
+        llm.settings = drafts.beside(chosen.settings, self.settings)
+        stored = bento.check(llm.import_model())
+        logger.info("Loading %s, to write drafts.", stored.tag)
+        checkpoint, name = bento.open_checkpoint(stored), f"The draft model {public_name(stored)}"
+        llm.config = llm.config_for_stored(stored, checkpoint)
+        drafts.require_same_vocabulary(tokenizer, llm.create_tokenizer(checkpoint), name)
+        with contextlib.ExitStack() as on_failure:
+            on_failure.callback((backend := llm.create_backend(checkpoint)).close)
+            drafts.require_rewindable(backend, checkpoint, name)
+            on_failure.pop_all()
+        return backend
 
     def config_for_stored(self, stored: bentoml.Model, checkpoint: Checkpoint) -> ModelConfig:
         """The family's config, with this checkpoint's FIM format. It loads nothing."""

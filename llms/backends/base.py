@@ -17,6 +17,8 @@ from llms.backends.sampling.arrays import Array, Arrays
 from llms.backends.sampling.sampler import Draws, Edit, Sample, Sampling
 
 DEFAULT_CACHE_BYTES = 2048 << 20
+# A draft model's KV cache comes on top of its target's, and is this much of that.
+DRAFT_CACHE_SHARE = 0.25
 _FEW_STATES, _MOST_STATES = 16, 256
 
 
@@ -175,6 +177,9 @@ class Backend(abc.ABC):
 
     def share_threads(self, pools: dict[int, Any]) -> None:  # noqa: B027
         """Uses the pool that `pools` has for its number of threads, or leaves its own there for other models."""
+
+    def lend_threads(self, other: "Backend") -> None:  # noqa: B027
+        """Lets a backend that is closed before this one, and never runs at the same time, use its threads."""
 
     def when_lost(self, callback: Callable[[BackendLostError], None]) -> None:  # noqa: B027
         """Calls back, on any thread, if it fails for good between steps."""

@@ -1,6 +1,7 @@
 """Picks the backend for a checkpoint: native wherever that is exact, and torch's for the rest."""
 
 import logging
+import weakref
 from collections.abc import Callable
 
 from configs.errors import ModelError
@@ -15,6 +16,9 @@ from llms.backends.pytorch import devices
 from llms.backends.stored import StoredModel
 
 logger = logging.getLogger("tabstop")
+
+# A model that is served and also writes another's drafts has two backends, which read the same weights.
+_in_use = weakref.WeakValueDictionary[tuple[object, ...], PackedDecoder]()
 
 
 def choose_backend(
@@ -55,9 +59,12 @@ def _create_native_backend(
 
         return pack_decoder(read_decoder(), precision)
 
-    if not (family and settings.packed_cache_gb):
+    if not family:
         return NativeBackend(pack(), precision, settings)
-    decoder = cache.get(model.path, family, precision.name, pack)
+    key = (model.path, model.path.stat().st_mtime_ns, family, precision.name)
+    if (decoder := _in_use.get(key)) is None:
+        decoder = cache.get(model.path, family, precision.name, pack) if settings.packed_cache_gb else pack()
+        _in_use[key] = decoder
     return NativeBackend(decoder, precision, settings)
 
 

@@ -31,20 +31,21 @@ def build_bento(
         if name := next((name for name in NOT_IN_A_BENTO if name in table), None):
             raise InvalidValueError(f"A Bento does not hold {name}; set its variable where the Bento runs.", name)
     models = [ServedModel(LLM.for_model(each.model, **{**flags, **each.settings}), each) for each in wanted.entries]
-    Catalogue(models)  # it refuses two models of one name
+    Catalogue(models)  # it refuses two models of one name, and finds their draft models
 
-    def after_import(settings: Mapping[str, Any]) -> dict[str, Any]:
-        return {name: value for name, value in settings.items() if name not in models[0].llm.import_kwargs}
+    def after_import(model: ServedModel, settings: Mapping[str, Any]) -> dict[str, Any]:
+        kept = {name: value for name, value in settings.items() if name not in model.llm.import_kwargs}
+        return kept | model.stored_draft if "draft_model" in kept else kept
 
-    variables = as_variables(after_import({**wanted.shared, **flags}))
+    variables = as_variables(after_import(models[0], {**wanted.shared, **flags}))
     entries = [
-        attrs.evolve(each.entry, model=str(each.stored.tag), settings=after_import(each.entry.settings))
+        attrs.evolve(each.entry, model=str(each.stored.tag), settings=after_import(each, each.entry.settings))
         for each in models
     ]
     # Without the list, TABSTOP_MODEL can replace the one model.
     if entries != [server_config.ModelEntry(model=entries[0].model)]:
         variables[server_config.MODELS_VARIABLE] = server_config.as_json(entries)
-    first, *others = dict.fromkeys(each.model for each in entries)
+    first, *others = dict.fromkeys(str(each.stored.tag) for model in models for each in (model, model.draft) if each)
     arguments = {
         "model": first,
         "other_models": others,

@@ -80,3 +80,9 @@ def print_status(server: Remote) -> None:
             click.echo("  loaded   no; the next request for it loads it")
         click.echo(f"  context  {model['max_model_len'] or 'unknown'} tokens")
         click.echo(f"  infill   {model['fim_format'] or ('yes' if model['fill_in_the_middle'] else 'no')}")
+        for source, name in (("model", model.get("draft_model")), ("text", "the text")):
+            if counts := model.get("draft_tokens", {}).get(source):
+                total = sum(counts.values())
+                click.echo(f"  drafts   from {name}: {counts['accepted'] / total:.0%} of {total} tokens accepted")
+            elif name and source == "model":
+                click.echo(f"  drafts   from {name}: none yet")

@@ -125,6 +125,11 @@ class Drafter:
                 source.lose_place()
             source.observe(self._history)
 
+    @property
+    def chance(self) -> float:
+        """That the first token of its draft is right."""
+        return max([each.chance for each in self._sources])
+
     def draft(self) -> list[int]:
         source = max(reversed(self._sources), key=lambda each: each.chance)
         return source.draft(self._history) if source.chance else []

@@ -12,6 +12,7 @@ from configs.generation import GenerationOptions
 from configs.request import Priority
 from llms.backends.base import Backend, BackendLostError
 from llms.backends.sampling.sampler import Sample
+from llms.engine.draft_model import DraftModel
 from llms.engine.idle_prefill import IdlePrefill
 from llms.engine.jobs.base import Job
 from llms.engine.jobs.beam import BeamJob
@@ -35,11 +36,16 @@ Results = list[tuple[Work, list[Sample]]]
 class Engine:
     """Its public methods may be called from any thread. All else happens on the engine's own."""
 
-    def __init__(self, backend: Backend, tokenizer: Tokenizer, device: DeviceLock | None = None) -> None:
-        """Engines with the same `device` never launch a step at the same time."""
+    def __init__(
+        self, backend: Backend, tokenizer: Tokenizer, device: DeviceLock | None = None, draft: Backend | None = None
+    ) -> None:
+        """Engines with the same `device` never launch a step at the same time. `draft` runs a draft model."""
         self._device = device or DeviceLock()
         self.backend, self.scheduler = backend, Scheduler(backend, device=self._device)
         backend.vocabulary_size = tokenizer.size
+        self.draft_model = DraftModel(draft, backend, tokenizer) if draft else None
+        if draft:
+            backend.lend_threads(draft)
         self.on_death: Callable[[BaseException], None] | None = None
         """Called if a fault outside any one request stops the loop."""
         self._tokenizer = tokenizer
@@ -136,6 +142,8 @@ class Engine:
         for job in (*self._jobs.values(), *self._arrivals):
             if not job.done:
                 job.deliver(error)
+        if self.draft_model:
+            self.draft_model.backend.close()
         self.backend.close()
 
     def _wait_for_work(self) -> bool:
@@ -198,6 +206,8 @@ class Engine:
             elif job.deadline < now and not job.done:
                 self._guard(job, job.time_out)
         batch, previous = self._schedule_and_collect()
+        if self.draft_model:
+            self.draft_model.add_drafts(batch, self.scheduler, self._jobs)
         # Without pages a failed step cannot be repeated, so each sequence gets its own.
         may_join = (self.scheduler.cache is not None or self.backend.is_stateless) and not self._has_suspect(batch)
         is_launched = may_join and self._launch(batch, is_ahead=bool(previous))
@@ -208,6 +218,8 @@ class Engine:
                 self._accept(self._collect())
         elif not self._may_schedule_ahead():
             self._accept(self._collect())
+        if self.draft_model:
+            self.draft_model.settle()
         self._jobs = {number: job for number, job in self._jobs.items() if not job.done}
         self._busy_at = time.monotonic() if is_busy else self._busy_at
 
@@ -264,7 +276,10 @@ class Engine:
 
     def _collect(self) -> Results:
         batch, self._launched = self._launched, []
-        return list(zip(batch, self.backend.collect(), strict=True)) if batch else []
+        results = list(zip(batch, self.backend.collect(), strict=True)) if batch else []
+        if self.draft_model and batch:
+            self.draft_model.observe_step(batch)
+        return results
 
     def _accept(self, results: Results) -> None:
         for work, samples in results:

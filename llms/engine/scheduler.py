@@ -216,11 +216,7 @@ class Scheduler:
         drafting = [work for each, work in batch.items() if each.draft and work.reaches_end]
         if not drafting or not self.cache:
             return
-        size = self._backend.cheap_tokens
-        if size and len(batch) == 1:
-            size = max(size, self._short_step)
-        if _size(batch) <= self._backend.graph_tokens:  # no draft is worth losing the graph
-            size = min(size, self._backend.graph_tokens)
+        size = self._size_for_drafts(len(batch), _size(batch))
         unused = min(size, self._backend.step_tokens) - _size(batch)
         # One sequence gains from its draft while all wait for it, so the fuller the batch, the shorter the drafts.
         worthwhile = size // len(batch) - 1
@@ -231,6 +227,23 @@ class Scheduler:
             if longer.draft and self._reserve(longer):
                 batch[work.sequence] = longer
                 spare -= len(longer.draft)
+
+    def _size_for_drafts(self, sequences: int, rows: int) -> int:
+        size = self._backend.cheap_tokens
+        if size and sequences == 1:
+            size = max(size, self._short_step)
+        graph = self._backend.graph_tokens
+        return min(size, graph) if rows <= graph else size  # no draft is worth losing the graph
+
+    def most_rows_with_drafts(self, sequences: int, rows: int) -> int:
+        """How large drafts may make a step that has `rows` without them."""
+        return min(self._size_for_drafts(sequences, rows), self._backend.step_tokens)
+
+    def replace_draft(self, work: Work, draft: list[int]) -> None:
+        """Gives scheduled work a draft model's tokens, or no draft if there are no pages for them."""
+        work.draft, work.draft_source = tuple(draft), "model"
+        if not self._reserve(work):
+            work.draft = ()
 
     def _reserve(self, work: Work) -> bool:
         return not self.cache or self.cache.reserve(work.sequence.pages, work.start, work.stop + len(work.draft))

@@ -8,8 +8,10 @@ import attrs
 from more_itertools import map_reduce, roundrobin
 
 from configs.request import Owner, Priority
+from llms.backends.base import Span
 from llms.backends.sampling.sampler import Sampling
 from llms.engine.pages import Page
+from llms.engine.task import DraftSource
 
 
 @attrs.frozen
@@ -62,6 +64,8 @@ class Sequence:
     sampling: Sampling = attrs.Factory(Sampling)
     draft: tuple[int, ...] = ()
     """A guess at the next tokens, to check in the next step."""
+    draft_chance: float = 0.0
+    """That the draft's first token is right."""
     computed: int = 0
     """How many of the tokens are in the KV cache."""
     pages: list[Page] = attrs.Factory(list)
@@ -94,6 +98,12 @@ class Sequence:
         """False while its next token is not known, as when a search waits for the sequence's siblings."""
         return self.logits_from < len(self.tokens)
 
+    def send_changes(self, span: Span) -> None:
+        """Adds the page table and the sampling options to its span, unless the backend has them."""
+        if self.pages != self.sent_pages:
+            self.sent_pages = list(self.pages)
+            span.pages, span.sampling = [page.number for page in self.pages], self.sampling
+
 
 @attrs.define(eq=False)
 class Work:
@@ -105,6 +115,7 @@ class Work:
     reaches_end: bool
     """Whether the step gives the sequence a new token."""
     draft: tuple[int, ...] = ()
+    draft_source: DraftSource = "text"
 
 
 arrival = operator.attrgetter("job", "id")

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from llguidance import LLMatcher
 
 FinishReason = Literal["stop", "length", "tool_calls"]
+DraftSource = Literal["text", "model"]
 
 
 @attrs.frozen
@@ -123,6 +124,8 @@ class Usage:
     accepted_prediction_tokens: int = 0
     """The tokens of the prediction that the reply has too, in the same order."""
     rejected_prediction_tokens: int = 0
+    draft_tokens: Mapping[tuple[DraftSource, str], int] = attrs.field(factory=dict, eq=False, repr=False)
+    """How many tokens of each source's drafts were `accepted`, and how many `rejected`."""
 
     @property
     def tokens_per_second(self) -> float:

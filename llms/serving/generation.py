@@ -105,6 +105,7 @@ class Generation:
             duration=max(part.duration for part in parts),
             accepted_prediction_tokens=sum(part.accepted_prediction_tokens for part in parts),
             rejected_prediction_tokens=sum(part.rejected_prediction_tokens for part in parts),
+            draft_tokens=sum((collections.Counter(part.draft_tokens) for part in parts), collections.Counter()),
         )
 
     async def collect(self) -> list[Event]:

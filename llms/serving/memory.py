@@ -5,13 +5,13 @@ import ctypes
 import gc
 import math
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import attrs
 
 from configs.errors import InvalidValueError
 from llms.backends import resources
-from llms.backends.base import DEFAULT_CACHE_BYTES
+from llms.backends.base import DEFAULT_CACHE_BYTES, DRAFT_CACHE_SHARE
 from llms.backends.pytorch import devices
 from llms.serving.models import ServedModel
 
@@ -34,6 +34,14 @@ class MemoryShare:
     cache_mb: float | None
     memory_mb: float | None = None
     """Set only for an offloaded model, which keeps its weights and its KV cache within this."""
+    weights: Mapping[ServedModel, int] = attrs.Factory(dict)
+    """The part of `bytes` that is for its own weights, and for its draft model's."""
+
+
+def together(shares: Sequence[MemoryShare]) -> float:
+    """The bytes that these take when all are loaded. Weights that several use count once."""
+    weights = {model: size for share in shares for model, size in share.weights.items()}
+    return sum(share.bytes - sum(share.weights.values()) for share in shares) + sum(weights.values())
 
 
 def share_out(models: Sequence[ServedModel], memory_mb: float | None) -> dict[ServedModel, MemoryShare]:
@@ -55,21 +63,24 @@ def _share_one_device(
     models: Sequence[ServedModel], device: str, budget: int, is_strict: bool
 ) -> dict[ServedModel, MemoryShare]:
     resident = [each for each in models if not each.llm.settings.offload]
-    even_share = (budget - sum(_weight_bytes(each, device) for each in resident)) // len(models)
+    weights = {model: size for each in resident for model, size in _weights(each, device).items()}
+    even_share = (budget - sum(weights.values())) // sum(1 + _draft_caches(each) for each in models)
     cache = max(_LEAST_CACHE_BYTES, min(even_share, _most_cache(device)))
     shares = {each: _share(each, device, budget, cache, is_strict) for each in resident}
     if offloaded := [each for each in models if each not in shares]:
-        left = (budget - sum(each.bytes for each in shares.values())) / len(offloaded)
+        left = (budget - together(list(shares.values()))) / len(offloaded)
         room = left if left >= _LEAST_OFFLOADED_SHARE * budget else budget
         shares |= {each: _offloaded_share(each, device, budget, room) for each in offloaded}
     return {each: shares[each] for each in models}
 
 
 def _share(model: ServedModel, device: str, budget: float, usual_cache: float, is_strict: bool) -> MemoryShare:
-    weights, asked, processes = _weight_bytes(model, device), model.llm.settings.cache_mb, _processes(model, device)
-    cache = min(usual_cache, budget - weights) if asked is None else int(asked * 2**20) * processes
+    parts, asked, processes = _weights(model, device), model.llm.settings.cache_mb, _processes(model, device)
+    weights, caches = sum(parts.values()), processes + _draft_caches(model)
+    usual_cache = int(usual_cache * caches / processes)
+    cache = min(usual_cache, budget - weights) if asked is None else int(asked * 2**20) * caches
     if cache > 0 and weights + cache <= budget:
-        return MemoryShare(device, budget, weights + cache, cache / processes / 2**20)
+        return MemoryShare(device, budget, weights + cache, cache / caches / 2**20, weights=parts)
     if is_strict:
         needed = math.ceil((weights + max(cache, 0)) / 2**20)
         message = f"{model.name} needs at least {needed} MB, and memory_mb is {budget / 2**20:g}."
@@ -84,8 +95,9 @@ def _offloaded_share(model: ServedModel, device: str, budget: float, room: float
     if cache > budget:
         message = f"{model.name} has a cache_mb of {asked:g}, and all models have {budget / 2**20:g} MB together."
         raise InvalidValueError(message, "cache_mb")
-    room = max(room, cache)
-    return MemoryShare(device, budget, room, cache / 2**20, room / 2**20)
+    for_draft = _draft_caches(model) * cache + (model.draft.card.weight_bytes if model.draft else 0)
+    room = max(room, cache + for_draft)
+    return MemoryShare(device, budget, room, cache / 2**20, (room - for_draft) / 2**20)
 
 
 def _most_cache(device: str) -> float:
@@ -96,6 +108,15 @@ def _processes(model: ServedModel, device: str) -> int:
     """Counts the model's processes that use this device's memory. Each has a KV cache and a part of the weights."""
     settings = model.llm.settings
     return settings.tensor_parallel if device == "cpu" and not settings.is_started_apart else 1
+
+
+def _draft_caches(model: ServedModel) -> float:
+    settings = model.llm.settings
+    return DRAFT_CACHE_SHARE if settings.draft_model and settings.speculation else 0
+
+
+def _weights(model: ServedModel, device: str) -> dict[ServedModel, int]:
+    return {each: _weight_bytes(each, device) for each in (model, model.draft) if each}
 
 
 def _weight_bytes(model: ServedModel, device: str) -> int:

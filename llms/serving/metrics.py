@@ -44,6 +44,7 @@ class Metrics(Collector):
         self._open_requests, self._slots = open_requests, slots
         self._model_requests = collections.Counter[tuple[str, ...]]()
         self._model_tokens = collections.Counter[tuple[str, ...]]()
+        self._model_drafts = collections.Counter[tuple[str, ...]]()
         self._model_waits = collections.defaultdict[str, _Histogram](_Histogram)
         self._requests = collections.Counter[tuple[str, ...]]()
         self._refusals = collections.Counter[tuple[str, ...]]()
@@ -57,11 +58,21 @@ class Metrics(Collector):
         for kind in ("prompt", "cached", "completion"):
             self._tokens[kind,] += getattr(usage, f"{kind}_tokens")
             self._model_tokens[model, kind] += getattr(usage, f"{kind}_tokens")
+        self._model_drafts.update({(model, *kind): count for kind, count in usage.draft_tokens.items()})
         if usage.completion_tokens:
             self._waits.observe(usage.wait)
             self._model_waits[model].observe(usage.wait)
         if usage.tokens_per_second:
             self._paces.observe(1 / usage.tokens_per_second)
+
+    def drafts_of(self, model: str) -> dict[str, dict[str, int]]:
+        """For each source that has drafted for the model, how many tokens were accepted and rejected."""
+        counts = dict(self._model_drafts)  # the event loop may add to it meanwhile
+        sources = sorted({source for name, source, _ in counts if name == model})
+        return {
+            source: {outcome: counts.get((model, source, outcome), 0) for outcome in ("accepted", "rejected")}
+            for source in sources
+        }
 
     @contextlib.contextmanager
     def in_progress(self, route: str) -> Iterator[None]:
@@ -88,6 +99,12 @@ class Metrics(Collector):
             ("tokens", "Prompt tokens, those of them that were cached, and completion tokens.", ["kind"], self._tokens),
             ("model_requests", "As tabstop_requests.", ["model", "outcome"], self._model_requests),
             ("model_tokens", "As tabstop_tokens.", ["model", "kind"], self._model_tokens),
+            (
+                "model_draft_tokens",
+                "Drafted tokens, from text or a draft model: accepted or rejected.",
+                ["model", "source", "outcome"],
+                self._model_drafts,
+            ),
             ("model_loads", "How often the model has been loaded.", ["model"], loads),
         )
         for name, summary, labels, counts in counters:

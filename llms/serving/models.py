@@ -112,6 +112,8 @@ class ServedModel:
         self.stored = bento.check(llm.import_model())
         self.name = self.entry.name or public_name(self.stored)
         self.card = ModelCard.read(llm, self.stored)
+        self.draft: ServedModel | None = None
+        """The model that writes its drafts, once a `Catalogue` has found it. It need not be served itself."""
 
     @classmethod
     def of(cls, entry: ModelEntry) -> "ServedModel":
@@ -133,6 +135,16 @@ class ServedModel:
             return 0
 
     @property
+    def draft_name(self) -> str | None:
+        settings = self.llm.settings
+        return self.draft.name if self.draft else settings.draft_model if settings.speculation else None
+
+    @property
+    def stored_draft(self) -> dict[str, str]:
+        """The setting that finds its draft model in the store, if it has one."""
+        return {"draft_model": str(self.draft.stored.tag)} if self.draft else {}
+
+    @property
     def other_names(self) -> list[str]:
         """The names that come from its source, such as its hub id. Another model may have them too."""
         source, tag = public_name(self.stored), self.stored.tag
@@ -145,7 +157,7 @@ class ServedModel:
         family = type(self.llm)
         if family not in families.built_in():
             return attrs.evolve(self.entry, model=self.llm.model_id)
-        settings = {**self.entry.settings, "family": f"{family.__module__}:{family.__name__}"}
+        settings = {**self.entry.settings, **self.stored_draft, "family": f"{family.__module__}:{family.__name__}"}
         return attrs.evolve(self.entry, model=str(self.stored.tag), settings=settings)
 
     def renew(self) -> None:
@@ -180,6 +192,19 @@ class Catalogue:
                     message = f"Two models are called {name}; give each its own `name` in a --config file."
                     raise InvalidValueError(message, "model")
         self._by_name = {plain_name(name): model for model in reversed(models) for name in model.other_names} | chosen
+        for model in models:
+            model.draft = self._draft_of(model)
+
+    def _draft_of(self, model: ServedModel) -> ServedModel | None:
+        """A served model wins, by any of its names, so that its weights are loaded only once."""
+        if not (name := model.llm.settings.separate_draft_model):
+            return None
+        if (served := self._by_name.get(plain_name(name))) and served is not model:
+            return served
+        llm = model.llm.choose_draft_model()
+        assert llm
+        own = ServedModel(llm)
+        return next((each for each in self.models if each.stored.tag == own.stored.tag), own)
 
     def names_of(self, model: ServedModel) -> list[str]:
         return [name for name, named in self._by_name.items() if named is model]

@@ -163,7 +163,7 @@ class Registry:
         loaded = [each for each in self.slots.values() if each.is_loaded and each.share.device == wanted.share.device]
         loaded.sort(key=lambda each: (each.running > 0, not each.is_draining, each.running, each.used_at))
         chosen = []
-        while loaded and wanted.share.bytes + sum(each.share.bytes for each in loaded) > wanted.share.budget:
+        while loaded and memory.together([each.share for each in (wanted, *loaded)]) > wanted.share.budget:
             chosen.append(loaded.pop(0))
         return chosen
 
@@ -192,6 +192,8 @@ class Registry:
         memory_mb = slot.share.memory_mb or llm.settings.memory_mb
         llm.settings = attrs.evolve(llm.settings, cache_mb=slot.share.cache_mb, memory_mb=memory_mb)
         llm.share_devices(self._devices)
+        if slot.model.draft:
+            llm.take_drafts_from(slot.model.draft.llm)
         with memory.collection_paused():
             llm.load()
         llm.when_engine_dies(self._on_engine_death)

@@ -148,6 +148,11 @@ class Tokenizer:
             found = self._bytes[token] = self._spell(token)
         return found
 
+    def first_difference(self, other: "Tokenizer") -> int | None:
+        """The first of its tokens that `other` lacks or spells in another way."""
+        differing = (each for each in range(self.size) if each >= other.size or self._spell(each) != other._spell(each))
+        return next(differing, None)
+
     def added_id(self, spelling: str) -> int | None:
         """The id of a marker or another added token."""
         return self._added_ids.get(spelling)

@@ -1,5 +1,6 @@
 """A reply depends on its request alone, whatever else the engine is doing."""
 
+import collections
 import itertools
 
 import numpy as np
@@ -10,7 +11,7 @@ from hypothesis import strategies as st
 
 from llms import LLM
 from tests.support import checkpoints, quantised, traffic
-from tests.support.engines import Driver, ids_of, scripted
+from tests.support.engines import Costs, Driver, ScriptedBackend, ids_of, mostly, random_logits, scripted
 from tests.support.gpu import DEVICES
 
 SALTS = map(str, itertools.count())
@@ -77,6 +78,59 @@ def test_with_scripted_sliding_layers(pages, spare, visits, step_tokens, window,
         traffic.assert_nothing_is_held(crowded.engine.scheduler)
         for visit, choices in zip(visits, results, strict=True):
             assert choices is None or outcome(choices) == outcome(quiet.run(visit["ids"], **traffic.unaided(visit)))
+
+
+_LAYOUTS = st.sampled_from([{}, {"states": 2}, {"states": 7}, {"window": 6}])
+
+
+@settings(max_examples=25)
+@given(
+    visits=st.lists(traffic.visits(), min_size=2, max_size=7),
+    layouts=st.tuples(_LAYOUTS, _LAYOUTS),
+    draft_sizes=st.sampled_from([(8, 4, 32), (20, 5, 7), (200, 4, 32)]),
+    ahead=st.booleans(),
+)
+def test_with_a_scripted_draft_model(visits, layouts, draft_sizes, ahead):
+    draft = ScriptedBackend(mostly(random_logits, 0.8), *draft_sizes, **layouts[1])
+    with scripted(pages=27, step_tokens=32, is_asynchronous=ahead, draft=draft, **layouts[0]) as crowded:
+        Costs(crowded.engine)
+        assert_each_reply_is_as_if_alone(crowded, visits)
+        assert not crowded.engine.draft_model._has_failed
+        traffic.assert_nothing_is_held(crowded.engine.draft_model.scheduler)
+
+
+@pytest.mark.parametrize(("name", "draft"), [("qwen2", "qwen2"), ("qwen3.5", "qwen3.5"), ("qwen3.5", "qwen2")])
+def test_bit_for_bit_with_a_draft_model(tiny, name, draft):
+    """A model's own weights at `int8` are nearly always right, and another's nearly never."""
+    sizes = {"threads": 1, "cache_mb": 4}
+    with (
+        LLM.from_pretrained(tiny(name), draft_model=str(tiny(draft)), **sizes) as crowded,
+        LLM.from_pretrained(tiny(name), **sizes) as quiet,
+    ):
+        engine, counts = crowded._loaded.engine, collections.Counter()
+        crowded.backend.page_count = 128 // crowded.backend.page_size
+        drivers = (
+            Driver(crowded.backend, crowded.tokenizer, engine.draft_model.backend),
+            Driver(quiet.backend, quiet.tokenizer),
+        )
+        Costs(drivers[0].engine)
+
+        @settings(max_examples=8)
+        @given(visits=st.lists(traffic.visits(), min_size=2, max_size=5))
+        def check(visits):
+            for visit, choices in zip(visits, traffic.play(drivers[0], visits), strict=True):
+                assert choices is None or outcome(choices) == outcome(traffic.alone(drivers[1], visit, next(SALTS)))
+                for usage in filter(None, (each.usage for each in choices or ())):
+                    counts.update(usage.draft_tokens)
+
+        try:
+            check()
+        finally:
+            for driver in drivers:
+                driver.engine.close()
+        assert not drivers[0].engine.draft_model._has_failed
+        accepted, rejected = counts["model", "accepted"], counts["model", "rejected"]
+        assert accepted > rejected if name == draft else rejected > accepted
 
 
 @pytest.fixture(

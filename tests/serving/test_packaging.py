@@ -181,7 +181,8 @@ def test_a_bento_holds_its_model_and_serves_offline_in_an_empty_home(from_wheel,
 @pytest.mark.full
 def test_a_bento_holds_several_models_each_with_its_own_settings(from_wheel, elsewhere, tiny, tmp_path):
     (elsewhere / "tabstop.toml").write_text(
-        f'[[models]]\nmodel = "my-model"\n[[models]]\nmodel = "{tiny("llama")}"\nname = "big"\ncontext_length = 64'
+        f'[[models]]\nmodel = "my-model"\n[[models]]\nmodel = "{tiny("llama")}"\nname = "big"\ncontext_length = 64\n'
+        f'draft_model = "{tiny("mistral")}"'
     )
     bentoml, env = (
         [from_wheel / "python", "-P", "-m", "bentoml"],
@@ -201,3 +202,4 @@ def test_a_bento_holds_several_models_each_with_its_own_settings(from_wheel, els
             "my-model",
         ]
         assert server.post("/tokenize", {"model": "big", "prompt": "a"})["max_model_len"] == 64
+        assert [each["draft_model"] for each in server.get("/v1/models")["data"]] == [None, "mistral"]

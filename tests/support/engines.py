@@ -54,10 +54,11 @@ class ScriptedBackend(Backend):
         states=0,
         window=0,
         spare_window_pages=0,
+        cheap_tokens=None,
     ):
         super().__init__()
         self.is_asynchronous, self.on_device = is_asynchronous or on_device, on_device
-        self.script, self.step_tokens, self.cheap_tokens = script, step_tokens, step_tokens
+        self.script, self.step_tokens, self.cheap_tokens = script, step_tokens, cheap_tokens or step_tokens
         self.page_count, self.page_size = pages, page_size
         self.context_length = pages * page_size or 256
         self.state_count, self.recurrent, self._drafts = states, {}, {}
@@ -154,9 +155,9 @@ class NoHooks:
 class Driver:
     """Submits token ids to an engine, without an `LLM`."""
 
-    def __init__(self, backend, tokenizer=None):
+    def __init__(self, backend, tokenizer=None, draft=None):
         tokenizer = tokenizer or vocabularies.plain()
-        self.backend, self.engine = backend, Engine(backend, tokenizer)
+        self.backend, self.engine = backend, Engine(backend, tokenizer, draft=draft)
         length = backend.context_length
         self._preparer = Preparer(
             Layout(tokenizer, END),
@@ -182,12 +183,41 @@ class Driver:
 
 
 @contextlib.contextmanager
-def scripted(*arguments, **settings):
-    driver = Driver(ScriptedBackend(*arguments, **settings))
+def scripted(*arguments, draft=None, **settings):
+    driver = Driver(ScriptedBackend(*arguments, **settings), draft=draft)
     try:
         yield driver
     finally:
         driver.engine.close()
+
+
+class Costs:
+    """The clock of an engine with a draft model. Only steps move it, each by a fixed part and a part for each row."""
+
+    def __init__(self, engine, target=(1.0, 0.0), draft=(0.0, 0.0)):
+        self.now, self.target, self.draft = 0.0, target, draft
+        self.rows = {"target": [], "draft": []}
+        self._charge("target", engine.backend)
+        self._charge("draft", engine.draft_model.backend)
+        engine.draft_model.clock = lambda: self.now
+
+    def _charge(self, name, backend):
+        def forward(spans):
+            (fixed, per_row), rows = getattr(self, name), sum(len(span.tokens) for span in spans)
+            self.now += fixed + per_row * rows
+            self.rows[name].append(rows)
+            return type(backend).forward(backend, spans)
+
+        backend.forward = forward
+
+
+def mostly(script, share):
+    """A script that gives what `script` gives for that share of all contexts."""
+
+    def agreeing(context):
+        return script(context) if random.Random(f"agrees {context}").random() < share else random_logits([1, *context])
+
+    return agreeing
 
 
 def ids_of(choice):

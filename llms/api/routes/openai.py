@@ -137,6 +137,8 @@ def _model(exchange: HTTPExchange[None], model: ServedModel) -> Json:
         "names": exchange.host.catalogue.names_of(model),
         "loaded": exchange.host.registry.slots[model].is_loaded,
         "chat_default": model is exchange.host.catalogue.for_chat,
+        "draft_model": model.draft_name,
+        "draft_tokens": exchange.host.metrics.drafts_of(model.name),
     }
 
 

@@ -251,6 +251,9 @@ class NativeBackend(Backend):
             self._pool.reserve(own.scratch_bytes)
             own.close()
 
+    def lend_threads(self, other: Backend) -> None:
+        other.share_threads({self.threads: self._pool})
+
     def close(self) -> None:
         if self._owns_pool:
             self._pool.close()

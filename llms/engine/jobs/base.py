@@ -1,8 +1,10 @@
 """What every way of decoding shares: the prompt, logprobs, usage and events."""
 
 import abc
+import collections
 import math
 import time
+from collections.abc import Collection
 
 import attrs
 
@@ -10,12 +12,12 @@ from configs.errors import GenerationError, InvalidValueError
 from llms.backends.base import Span
 from llms.backends.native.arrays import HOST, Logits
 from llms.backends.sampling import sampler
-from llms.backends.sampling.sampler import ALL_BANNED, NOT_FINITE, Sample, Sampling, Scores
+from llms.backends.sampling.sampler import ALL_BANNED, NOT_FINITE, Edit, Sample, Sampling, Scores
 from llms.engine.penalties import Penalties
 from llms.engine.reply import Echo, Reply
 from llms.engine.scheduler import Scheduler
 from llms.engine.sequence import Sequence, Work
-from llms.engine.task import Deliver, FinishReason, Task, Token, Usage
+from llms.engine.task import Deliver, DraftSource, FinishReason, Task, Token, Usage
 from llms.text.tokenizer import Tokenizer
 
 
@@ -41,6 +43,7 @@ class Job(abc.ABC):
         self._unfinished = task.options.n
         self._prefill_reached = self._prefilled = self._completion_tokens = 0
         self._accepted_predictions = self._rejected_predictions = 0
+        self._draft_tokens = collections.Counter[tuple[DraftSource, str]]()
         self._arrived = time.monotonic()
         self.deadline = math.inf if task.max_time is None else self._arrived + task.max_time
         self._first_token: float | None = None
@@ -66,6 +69,7 @@ class Job(abc.ABC):
             duration=now - self._arrived,
             accepted_prediction_tokens=self._accepted_predictions,
             rejected_prediction_tokens=self._rejected_predictions,
+            draft_tokens=dict(self._draft_tokens),
         )
 
     def cancel(self) -> None:
@@ -97,9 +101,7 @@ class Job(abc.ABC):
         """What the backend needs to know of one sequence's work."""
         sequence = work.sequence
         span = Span(sequence.id, sequence.tokens[work.start : work.stop], work.start)
-        if sequence.pages != sequence.sent_pages:
-            sequence.sent_pages = list(sequence.pages)
-            span.pages, span.sampling = [page.number for page in sequence.pages], sequence.sampling
+        sequence.send_changes(span)
         if not self.is_plain(work) or self._penalties.are_on or self.task.encoder_ids:
             self._fill_in(span, work)
         return span
@@ -124,6 +126,18 @@ class Job(abc.ABC):
     def is_plain(self, work: Work) -> bool:
         """Whether the work gives its sequence just the token that the backend samples, with no draft to follow."""
         return False
+
+    def room_for_draft(self, sequence: Sequence) -> int:
+        """The most tokens that the sequence could take from a draft."""
+        return 0
+
+    def may_draft(self, sequence: Sequence, draft: list[int]) -> bool:
+        """Whether the reply could go on after `draft`."""
+        return False
+
+    def edits_after(self, sequence: Sequence, draft: Collection[int]) -> list[Edit]:
+        """The penalties for the token that follows the sequence and `draft`."""
+        return []
 
     def accept(self, work: Work, samples: list[Sample]) -> None:
         """Takes one sequence's samples: first any inside the prompt, then its last token's, then its draft's."""

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 import attrs
 from rapidfuzz.distance import LCSseq
@@ -11,7 +11,7 @@ from configs.request import Priority
 from llms.backends.base import Span
 from llms.backends.native.arrays import HOST, Logits
 from llms.backends.sampling import sampler
-from llms.backends.sampling.sampler import Draws, Sample, Scores
+from llms.backends.sampling.sampler import Draws, Edit, Sample, Scores
 from llms.engine.constraints import Constraint, new_constraint, restricted
 from llms.engine.drafting import Drafter
 from llms.engine.jobs.base import Job, checked, whole_row
@@ -41,7 +41,7 @@ class SamplingJob(Job):
         self._speculates = self.task.speculation and self._scheduler.cache is not None
         self._remembered = self._last_suggestion() if self._speculates else []
         if self._speculates and self.task.options.width == 1:
-            self._sequences[0].draft = self._fitting(self._sequences[0], self._new_drafter().draft())
+            self._sequences[0].draft = tuple(self._new_drafter().draft()[: self._room(self._sequences[0])])
 
     def _last_suggestion(self) -> list[int]:
         """The rest of the last suggestion, if the user has typed its start. Otherwise the healed word's own start."""
@@ -65,15 +65,28 @@ class SamplingJob(Job):
 
     def _ask_for_tokens(self, work: Work, span: Span) -> None:
         """A draft's sample is used only if the draft is right up to there, so its penalties are known beforehand."""
-        tokens, choice = work.sequence.tokens, self._live.get(work.sequence)
+        choice = self._live.get(work.sequence)
         span.wants_logits = choice.needs_logits if choice else self._needs_logits(None)
         if self._penalties.are_on and not span.wants_logits:
-            new = len(tokens) - len(self.task.prompt) - (choice.reply.retyped_count if choice else 0)
-            span.edits = [self._penalties.edits(tokens, new + n, work.draft[:n]) for n in range(1 + len(work.draft))]
+            span.edits = [self.edits_after(work.sequence, work.draft[:n]) for n in range(1 + len(work.draft))]
+
+    def edits_after(self, sequence: Sequence, draft: Collection[int]) -> list[Edit]:
+        if not self._penalties.are_on:
+            return []
+        choice = self._live.get(sequence)
+        new = len(sequence.tokens) - len(self.task.prompt) - (choice.reply.retyped_count if choice else 0)
+        return self._penalties.edits(sequence.tokens, new + len(draft), draft)
+
+    def room_for_draft(self, sequence: Sequence) -> int:
+        return self._room(sequence) if self._speculates and sequence in self._live else 0
+
+    def may_draft(self, sequence: Sequence, draft: list[int]) -> bool:
+        return draft[-1] not in self.task.stop_ids and self._live[sequence].constraint.improve(draft) == draft
 
     def is_plain(self, work: Work) -> bool:
         choice, is_decoding = self._live.get(work.sequence), work.reaches_end and work.stop - work.start == 1
-        return is_decoding and choice is not None and not choice.needs_logits and not work.sequence.draft
+        has_draft = work.sequence.draft or work.draft
+        return is_decoding and choice is not None and not choice.needs_logits and not has_draft
 
     def _advance(self, work: Work, samples: list[Sample]) -> None:
         if self._choices:
@@ -117,6 +130,10 @@ class SamplingJob(Job):
         del sequence.tokens[work.stop :]  # the engine may have put the token there already, to schedule ahead
         while not choice.reply.finish_reason:
             self._write(sequence, choice, samples[accepted])
+            is_right = accepted < len(work.draft) and sequence.tokens[-1] == work.draft[accepted]
+            if work.draft and (choice.reply.finish_reason or not is_right):
+                self._draft_tokens[work.draft_source, "accepted"] += accepted + is_right
+                self._draft_tokens[work.draft_source, "rejected"] += len(work.draft) - accepted - is_right
             if choice.reply.finish_reason:
                 break
             self._report(choice)
@@ -124,8 +141,8 @@ class SamplingJob(Job):
             drafter = choice.drafter if self._scheduler.has_room_for_drafts or self._is_keystroke else None
             if drafter:
                 drafter.observe(sequence.tokens[self.task.placeholders + drafter.length :])
-            if accepted == len(work.draft) or sequence.tokens[-1] != work.draft[accepted]:
-                sequence.draft = self._fitting(sequence, choice.constraint.improve(drafter.draft())) if drafter else ()
+            if not is_right:
+                sequence.draft = self._look_up(sequence, drafter, choice.constraint) if drafter else ()
                 return
             self._scheduler.record(sequence, len(sequence.tokens))
             accepted += 1
@@ -179,11 +196,17 @@ class SamplingJob(Job):
         rivals = Logits(logits.values[self._tokenizer.starting_with(typed) or [sample.token]])
         return min(0.0, float(logits.values[sample.token]) - rivals.normaliser)
 
-    def _fitting(self, sequence: Sequence, draft: list[int]) -> tuple[int, ...]:
-        """As much of the draft as the reply still has room for."""
+    def _look_up(self, sequence: Sequence, drafter: Drafter, constraint: Constraint) -> tuple[int, ...]:
+        found = drafter.draft()
+        if not (draft := constraint.improve(found)):
+            return ()
+        sequence.draft_chance = drafter.chance if draft[:1] == found[:1] else 1.0  # a grammar forces it
+        return tuple(draft[: self._room(sequence)])
+
+    def _room(self, sequence: Sequence) -> int:
+        """The longest draft that the reply still has room for."""
         to_write = self.task.max_tokens + len(self.task.taken_back) - (len(sequence.tokens) - len(self.task.prompt))
-        room = max(0, min(to_write, self.task.max_length - len(sequence.tokens)) - 1)
-        return tuple(draft[:room])
+        return max(0, min(to_write, self.task.max_length - len(sequence.tokens)) - 1)
 
     def _count_predicted(self, sequence: Sequence) -> None:
         """By the texts alone, so the counts do not depend on which drafts a step had room for."""

@@ -1,0 +1,54 @@
+"""Which settings a draft model runs with, and which models can draft for which."""
+
+import attrs
+
+from configs.errors import InvalidValueError
+from configs.settings import Settings
+from llms.backends import resources
+from llms.backends.base import DEFAULT_CACHE_BYTES, DRAFT_CACHE_SHARE, Backend
+from llms.backends.pytorch.devices import choose_device
+from llms.store.checkpoint import Description
+from llms.text.tokenizer import Tokenizer
+
+_INHERITED = ("trust_remote_code", "device", "backend", "packed_cache_gb", "cuda_graphs", "attention_kernel")
+
+
+def settings_for(draft: Description, target: Settings) -> Settings:
+    """For a draft model that is not served itself. Rounding changes no reply here, so a CPU runs it at `int8`."""
+    is_on_cpu = target.backend == "native" or choose_device(target.device) == "cpu"
+    is_quantised = draft.quantisation or draft.quantization_config
+    precision = None if is_quantised else "int8" if is_on_cpu else target.precision
+    return Settings(**{name: getattr(target, name) for name in _INHERITED}, precision=precision)
+
+
+def beside(draft: Settings, target: Settings) -> Settings:
+    """The settings with which a model runs inside its target's engine."""
+    if draft.spread_by:
+        raise InvalidValueError(f"A model with {draft.spread_by} cannot write drafts.", "draft_model")
+    cache_mb = target.cache_mb or min(DEFAULT_CACHE_BYTES, resources.available_memory() // 2) / 2**20
+    return attrs.evolve(
+        draft,
+        device="cpu" if target.backend == "native" else target.device,
+        threads=target.threads,
+        context_length=target.context_length,
+        cache_mb=DRAFT_CACHE_SHARE * cache_mb,
+    )
+
+
+def require_same_vocabulary(target: Tokenizer, draft: Tokenizer, name: str) -> None:
+    """The draft model may have more tokens, which it is then never let write."""
+    if (token := target.first_difference(draft)) is None:
+        return
+    ours, theirs = (repr(each.token_bytes(token).decode(errors="backslashreplace")) for each in (target, draft))
+    found = f"is {theirs}" if token < draft.size else "is missing"
+    message = f"{name} has another vocabulary: its token {token} {found}, and this model's is {ours}."
+    raise InvalidValueError(message, "draft_model")
+
+
+def require_rewindable(backend: Backend, model: Description, name: str) -> None:
+    """Both sides must be able to take back a wrong token, which needs a paged KV cache."""
+    if model.config.get("is_encoder_decoder"):
+        raise InvalidValueError(f"{name} has an encoder, so it cannot be used with draft_model.", "draft_model")
+    if not backend.page_count:
+        reason = f"has no paged KV cache on the {backend.name} backend"
+        raise InvalidValueError(f"{name} {reason}, so it cannot be used with draft_model.", "draft_model")
