@@ -20,10 +20,21 @@ from llms.api.endpoint import Endpoint
 from llms.api.errors import HTTPError, error_response, record_refusal, refuse_unknown_route
 from llms.api.guards import LOCAL_ONLY, Guard, without_key_in_path
 from llms.api.responses import JSONResponse
-from llms.api.routes import chat, completions, copilot, infill, ollama, ollama_models, openai, tgi, tokenization
+from llms.api.routes import (
+    chat,
+    completions,
+    copilot,
+    infill,
+    ollama,
+    ollama_models,
+    openai,
+    responses,
+    tgi,
+    tokenization,
+)
 from llms.serving.host import Host
 
-_PROTOCOLS = (completions, chat, copilot, infill, tgi, tokenization, openai, ollama, ollama_models)
+_PROTOCOLS = (completions, chat, responses, copilot, infill, tgi, tokenization, openai, ollama, ollama_models)
 ENDPOINTS: list[Endpoint] = [endpoint for protocol in _PROTOCOLS for endpoint in protocol.ENDPOINTS]
 
 _BENTOML_PATHS = {"/livez", "/readyz", "/healthz", "/schema.json"}
