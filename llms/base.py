@@ -18,6 +18,7 @@ from configs.base import FimFormat, ModelConfig
 from configs.chat import ChatOptions, Message, for_template
 from configs.errors import DownloadError, InvalidValueError, ModelError, UnavailableError
 from configs.generation import GenerationOptions
+from configs.pooling import Pooling, Purpose, cannot
 from configs.request import LogitsProcessor, Request, StoppingCriterion
 from configs.settings import DEFAULT_MODEL, FALLBACK_MODEL, Settings
 from llms import drafts
@@ -25,6 +26,7 @@ from llms.backends.base import Backend
 from llms.backends.decoder import Decoder, NotNativeError
 from llms.chat.parsing import as_message
 from llms.chat.template import read_template
+from llms.embedding.embedder import Embedder, Vectors
 from llms.engine.priority import SharedDevices
 from llms.engine.stream import Stream
 from llms.engine.task import Occupancy, join_events
@@ -69,11 +71,14 @@ class _Parts:
     """Everything that `LLM.load` makes."""
 
     stored: bentoml.Model
-    layout: Layout
+    purpose: Purpose
+    tokenizer: Tokenizer
     facts: ModelFacts
-    preparer: Preparer
     engine: Engine
-    repository: Repository | None
+    preparer: Preparer | None = None
+    """A model that writes text has this, and any other has an embedder."""
+    embedder: Embedder | None = None
+    repository: Repository | None = None
 
 
 class LLM:
@@ -178,7 +183,8 @@ class LLM:
                 loading.require_packages(config, self.settings.trust_remote_code)
         if self._is_loading and self.settings.backend == "native" and type(self) in families.built_in():
             self._require_native(description)
-        if (asked := fim.FORMATS.get(self.settings.fim_format or "")) and description.tokenizer_spec:
+        asked = None if description.pooling else fim.FORMATS.get(self.settings.fim_format or "")
+        if asked and description.tokenizer_spec:
             formats.require_spelt(asked, formats.Evidence(description.has_marker, config["model_type"], ()))
         room.warn_of_memory(sizes, description, self.settings)
 
@@ -252,6 +258,8 @@ class LLM:
         logger.info("Loading %s.", stored.tag)
         checkpoint = bento.open_checkpoint(stored)
         self._require_readable(checkpoint)
+        if checkpoint.pooling:
+            return self._load_embedder(stored, checkpoint, checkpoint.pooling)
         if self.settings.chat_template:
             checkpoint.tokenizer_config["chat_template"] = read_template(self.settings.chat_template)
         known = self._known_formats()
@@ -293,7 +301,33 @@ class LLM:
             repository.start()
         sees_suffix = layout.fills_in_the_middle and self.settings.fim_format != fim.NO_FORMAT
         facts = ModelFacts(sees_suffix, form, isinstance(layout, EncoderLayout), stop_ids)
-        return _Parts(stored, layout, facts, preparer, engine, repository)
+        return _Parts(stored, "generate", layout.tokenizer, facts, engine, preparer, repository=repository)
+
+    def _load_embedder(self, stored: bentoml.Model, checkpoint: Checkpoint, pooling: Pooling) -> _Parts:
+        from llms.engine.loop import Engine
+
+        tokenizer = self._tokenizer_so_far = self.create_tokenizer(checkpoint)
+        if pooling.is_causal:
+            backend = self.create_backend(checkpoint)
+        else:
+            from llms.backends.pytorch.encoder import EncoderBackend
+
+            backend = EncoderBackend(checkpoint, pooling, tokenizer, self.settings)
+        backend.context_length = min(backend.context_length, pooling.max_tokens or backend.context_length)
+        logger.info("%s runs on the %s backend, at %s.", stored.tag, backend.name, backend.precision)
+        engine = Engine(backend, tokenizer, self._shared_devices.join(backend) if self._shared_devices else None)
+        try:
+            embedder = Embedder(checkpoint, pooling, tokenizer, backend.context_length, engine)
+        except BaseException:
+            engine.close()
+            raise
+        facts = ModelFacts(False, None, False, frozenset())
+        return _Parts(stored, pooling.purpose, tokenizer, facts, engine, embedder=embedder)
+
+    def _made_for(self, purpose: Purpose) -> _Parts:
+        if (parts := self._loaded).purpose != purpose:
+            raise InvalidValueError(f"{cannot(self.name, purpose)}; it is for `LLM.{parts.purpose}`.", "model")
+        return parts
 
     def _create_draft_backend(self, tokenizer: Tokenizer) -> Backend | None:
         if not (chosen := self.choose_draft_model()):
@@ -332,7 +366,7 @@ class LLM:
 
     @property
     def tokenizer(self) -> Tokenizer:
-        return self._tokenizer_so_far or self._loaded.layout.tokenizer
+        return self._tokenizer_so_far or self._loaded.tokenizer
 
     @property
     def backend(self) -> Backend:
@@ -509,5 +543,21 @@ class LLM:
 
     def stream_from_engine(self, request: Request) -> Stream:
         """Checks and tokenises a request. The engine starts on it when the stream is read."""
-        parts = self._loaded
+        parts = self._made_for("generate")
+        assert parts.preparer
         return Stream(parts.engine, parts.preparer.prepare(request, hooks=self))
+
+    # Embedding and reranking
+
+    def embed(self, texts: str | Sequence[str], *, dimensions: int | None = None, truncate: bool = False) -> Vectors:
+        """An array with a row for each text, or for a single string its one vector."""
+        return self.embedder_for("embed").embed(texts, dimensions, truncate)
+
+    def rerank(self, query: str, documents: Sequence[str], *, truncate: bool = True) -> list[float]:
+        """Each document's relevance to the query, from 0 to 1."""
+        return self.embedder_for("rerank").rerank(query, documents, truncate)
+
+    def embedder_for(self, purpose: Purpose) -> Embedder:
+        embedder = self._made_for(purpose).embedder
+        assert embedder
+        return embedder

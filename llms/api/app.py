@@ -24,6 +24,7 @@ from llms.api.routes import (
     chat,
     completions,
     copilot,
+    embeddings,
     infill,
     ollama,
     ollama_models,
@@ -34,7 +35,19 @@ from llms.api.routes import (
 )
 from llms.serving.host import Host
 
-_PROTOCOLS = (completions, chat, responses, copilot, infill, tgi, tokenization, openai, ollama, ollama_models)
+_PROTOCOLS = (
+    completions,
+    chat,
+    responses,
+    copilot,
+    infill,
+    tgi,
+    tokenization,
+    openai,
+    ollama,
+    ollama_models,
+    embeddings,
+)
 ENDPOINTS: list[Endpoint] = [endpoint for protocol in _PROTOCOLS for endpoint in protocol.ENDPOINTS]
 
 _BENTOML_PATHS = {"/livez", "/readyz", "/healthz", "/schema.json"}

@@ -15,6 +15,7 @@ from starlette.types import Receive, Scope, Send
 from configs import strict
 from configs.errors import InvalidValueError
 from configs.generation import GenerationOptions
+from configs.pooling import Purpose
 from llms.api.errors import HTTPError, error_response, record_refusal
 from llms.api.foreign_fields import translated
 from llms.api.guards import client_addresses
@@ -72,6 +73,10 @@ class Endpoint:
     normalise: Callable[[dict[str, Any]], dict[str, Any]] = dict
     """Rewrites the body's JSON before its types are checked."""
     method: str = attrs.Factory(lambda self: "POST" if self.body else "GET", takes_self=True)
+    purpose: Purpose | None = attrs.Factory(
+        lambda self: "generate" if self.is_chat or self.options_in is not None else None, takes_self=True
+    )
+    """What the model must be made for. None if any will do."""
 
     @property
     def route(self) -> str:
@@ -89,7 +94,7 @@ class Endpoint:
                     until_sent.enter_context(host.metrics.in_progress(self.route))
                 body, fields = await self._read_body(request, host)
                 name = _model_name(request, body, fields)
-                model = catalogue.find(name, self.is_chat, lambda: self.allows_unknown_model(body))
+                model = catalogue.find(name, self.is_chat, lambda: self.allows_unknown_model(body), self.purpose)
                 exchange = HTTPExchange(host, model, self.route, key, client_addresses(scope), body, fields)
                 response = await while_connected(receive, self._answer_with_model(exchange, until_sent))
             except ClientDisconnect:

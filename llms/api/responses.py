@@ -5,6 +5,8 @@ import json
 from collections.abc import AsyncIterator, Coroutine, Iterable, Iterator, Mapping
 from typing import Any, Self, TypeVar
 
+import numpy as np
+import orjson
 from starlette.requests import ClientDisconnect
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
@@ -52,6 +54,8 @@ def json_pieces(value: Any) -> Iterator[str]:
         for start in range(0, len(value), _ITEMS_PER_PIECE):
             yield ("," if start else "[") + to_json(value[start : start + _ITEMS_PER_PIECE])[1:-1]
         yield "]"
+    elif isinstance(value, np.ndarray):  # orjson is many times as fast, and writes only the digits that a float32 has
+        yield orjson.dumps(value, option=orjson.OPT_SERIALIZE_NUMPY).decode()
     elif isinstance(value, Iterator):
         yield "["
         for index, item in enumerate(value):

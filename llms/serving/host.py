@@ -30,6 +30,13 @@ logger = logging.getLogger("tabstop")
 # The supervisor knows the address, and the worker prints it.
 ADDRESS_VARIABLE = "_TABSTOP_ADDRESS"
 
+_ROLES = {"generate": "also", "embed": "embed", "rerank": "rerank"}
+_EXAMPLES = {
+    "generate": ("completions", {"prompt": "def fibonacci(n):", "max_tokens": 48, "temperature": 0}),
+    "embed": ("embeddings", {"input": "def fibonacci(n):"}),
+    "rerank": ("rerank", {"query": "read a file", "documents": ["def fibonacci(n):", "open(path).read()"]}),
+}
+
 
 class Host:
     def __init__(self, *models: LLM | ServedModel) -> None:
@@ -128,22 +135,22 @@ def welcome(catalogue: Catalogue) -> str:
     llm, backend = default.llm, default.llm.backend
     hints = [
         ("model", f"{default.name} ({llm.config.name}, {backend.context_length} tokens of context)"),
-        ("infill", _infill(llm.model_facts)),
+        *([("infill", _infill(llm.model_facts))] if default.card.purpose == "generate" else []),
         *([("code", f"{folder}, which any client can be shown")] if (folder := llm.settings.repository) else []),
         ("backend", f"{backend.name}, {backend.precision}, {backend.device}, {backend.threads} threads"),
         *(
-            ("chat" if each is catalogue.for_chat else "also", f"{each.name}, loaded on first use")
+            ("chat" if each is catalogue.for_chat else _ROLES[each.card.purpose], f"{each.name}, loaded on first use")
             for each in catalogue.models[1:]
         ),
-        ("try", _example(address, llm)),
+        ("try", _example(address, default)),
     ]
     return f"\ntabstop is ready at {address}, which has a playground\n" + "".join(f"  {a:9}{b}\n" for a, b in hints)
 
 
-def _example(address: str, llm: LLM) -> str:
-    body = shlex.quote(json.dumps({"prompt": "def fibonacci(n):", "max_tokens": 48, "temperature": 0}))
+def _example(address: str, model: ServedModel) -> str:
+    llm, (route, body) = model.llm, _EXAMPLES[model.card.purpose]
     key = ' -H "authorization: Bearer $KEY"' if llm.settings.api_key or llm.settings.api_keys_file else ""
-    return f"curl {address}/v1/completions{key} -d {body}"
+    return f"curl {address}/v1/{route}{key} -d {shlex.quote(json.dumps(body))}"
 
 
 def _infill(facts: ModelFacts) -> str:

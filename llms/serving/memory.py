@@ -18,6 +18,8 @@ from llms.serving.models import ServedModel
 _SHARE_OF_FREE = 0.8
 # Where not all models fit at once, each still gets this much for its KV cache.
 _LEAST_CACHE_BYTES = 512 << 20
+# An encoder has no KV cache. This is for the activations of a step.
+_ENCODER_BYTES = 128 << 20
 # An offloaded model gets what the others leave. If that is less of the budget than this, it runs alone with all of it.
 _LEAST_OFFLOADED_SHARE = 0.25
 _OFFLOADED_CACHE_SHARE = 0.2
@@ -64,7 +66,8 @@ def _share_one_device(
 ) -> dict[ServedModel, MemoryShare]:
     resident = [each for each in models if not each.llm.settings.offload]
     weights = {model: size for each in resident for model, size in _weights(each, device).items()}
-    even_share = (budget - sum(weights.values())) // sum(1 + _draft_caches(each) for each in models)
+    spare = budget - sum(weights.values()) - _ENCODER_BYTES * sum(each.card.is_encoder for each in models)
+    even_share = spare // max(1, sum(1 + _draft_caches(each) for each in models if not each.card.is_encoder))
     cache = max(_LEAST_CACHE_BYTES, min(even_share, _most_cache(device)))
     shares = {each: _share(each, device, budget, cache, is_strict) for each in resident}
     if offloaded := [each for each in models if each not in shares]:
@@ -78,6 +81,8 @@ def _share(model: ServedModel, device: str, budget: float, usual_cache: float, i
     parts, asked, processes = _weights(model, device), model.llm.settings.cache_mb, _processes(model, device)
     weights, caches = sum(parts.values()), processes + _draft_caches(model)
     usual_cache = int(usual_cache * caches / processes)
+    if model.card.is_encoder:
+        usual_cache, asked = _ENCODER_BYTES, None
     cache = min(usual_cache, budget - weights) if asked is None else int(asked * 2**20) * caches
     if cache > 0 and weights + cache <= budget:
         return MemoryShare(device, budget, weights + cache, cache / caches / 2**20, weights=parts)

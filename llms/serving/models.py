@@ -11,6 +11,7 @@ import bentoml
 
 from configs import fim
 from configs.errors import InvalidValueError, TabstopError
+from configs.pooling import Purpose, cannot
 from configs.server_config import ModelEntry, plain_name
 from llms.base import LLM
 from llms.chat import template
@@ -23,6 +24,11 @@ from llms.store.sources import short_name
 # What the manual tells users to write where a client insists on a name.
 _PLACEHOLDERS = ("", "tabstop", "any", "m")
 _WILDCARD = "*"
+_EXAMPLES = {
+    "generate": "qwen-coder",
+    "embed": "sentence-transformers/all-MiniLM-L6-v2",
+    "rerank": "cross-encoder/ms-marco-MiniLM-L6-v2",
+}
 _CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "context_length")
 
 
@@ -48,10 +54,10 @@ class Abilities:
     @classmethod
     def expected(cls, llm: LLM, stored: bentoml.Model) -> Self:
         checkpoint = Checkpoint(Path(stored.path))
-        form = (
-            None if llm.settings.fim_format == fim.NO_FORMAT else llm.config_for_stored(stored, checkpoint).fim_format
-        )
-        limits = (llm.settings.context_length, *map(checkpoint.decoder_config.get, _CONTEXT_KEYS))
+        has_none = checkpoint.pooling or llm.settings.fim_format == fim.NO_FORMAT
+        form = None if has_none else llm.config_for_stored(stored, checkpoint).fim_format
+        longest_input = checkpoint.pooling and checkpoint.pooling.max_tokens
+        limits = (llm.settings.context_length, longest_input, *map(checkpoint.decoder_config.get, _CONTEXT_KEYS))
         return cls(
             context_length=min((each for each in limits if isinstance(each, int)), default=None),
             fills_in_the_middle=form is not None,
@@ -64,6 +70,8 @@ class ModelCard:
     """What a list of models says about one. It comes from the stored files, so that listing loads nothing."""
 
     architecture: str
+    purpose: Purpose
+    is_encoder: bool
     precision: str
     stored_bytes: int
     weight_bytes: int
@@ -77,17 +85,20 @@ class ModelCard:
         weights = sum(path.stat().st_size for path in checkpoint.path.glob("*.safetensors"))
         weight_bytes, precision = room.loaded_size(weights, checkpoint, llm.settings)
         source = template.read_template(own_file) if own_file else template.own_source(checkpoint.tokenizer_config)
+        source = None if checkpoint.pooling else source
         # Qwen's base models come with the template of its instruct models, but not with the EOS token that it uses.
         is_base = "<|im_end|>" in (source or "") and "<|endoftext|>" in str(
             checkpoint.tokenizer_config.get("eos_token")
         )
         return cls(
             architecture=checkpoint.config["model_type"],
+            purpose=checkpoint.purpose,
+            is_encoder=checkpoint.is_encoder,
             precision=precision,
             stored_bytes=bento.size_on_disk(stored),
             weight_bytes=weight_bytes,
             chat_template=source,
-            is_instruct=bool(own_file or (source and not is_base)),
+            is_instruct=bool(source and (own_file or not is_base)),
         )
 
 
@@ -177,6 +188,8 @@ class Catalogue:
     """A server's models, by each name that a request may use."""
 
     def __init__(self, models: Sequence[ServedModel]) -> None:
+        # Those that write text come first, since clients take the first that is listed.
+        models = sorted(models, key=lambda each: each.card.purpose != "generate")
         self.models, self.default = models, models[0]
         marked = [each for each in models if each.entry.chat]
         with_template = [each for each in models if each.card.chat_template]
@@ -213,13 +226,30 @@ class Catalogue:
         return plain_name(name) in self._by_name
 
     def find(
-        self, name: str, for_chat: bool = False, allows_unknown: Callable[[], bool] = lambda: False
+        self,
+        name: str,
+        for_chat: bool = False,
+        allows_unknown: Callable[[], bool] = lambda: False,
+        purpose: Purpose | None = None,
     ) -> ServedModel:
-        """The model of that name. A placeholder gets the default, and so does any name if `allows_unknown` says so."""
+        """The model of that name. A placeholder gets the default, and so does any name if `allows_unknown` says so.
+
+        The default is the first model that serves the purpose. One that does not serve it is refused.
+        """
+        able = [each for each in self.models if purpose in (None, each.card.purpose)]
         if self.knows(name):
-            return self._by_name[plain_name(name)]
-        if plain_name(name) in _PLACEHOLDERS or allows_unknown():
-            return self.for_chat if for_chat else self.default
-        if self.knows(_WILDCARD):
-            return self._by_name[_WILDCARD]
-        raise UnknownModelError(name, [each.name for each in self.models])
+            model = self._by_name[plain_name(name)]
+        elif plain_name(name) in _PLACEHOLDERS or allows_unknown():
+            model = self.for_chat if for_chat else (able or self.models)[0]
+        elif self.knows(_WILDCARD):
+            model = self._by_name[_WILDCARD]
+        else:
+            raise UnknownModelError(name, [each.name for each in self.models])
+        if purpose and model not in able:
+            advice = (
+                f"use {(self.for_chat if for_chat else able[0]).name}"
+                if able
+                else f"no model here can, so add one such as {_EXAMPLES[purpose]} to `tabstop serve`"
+            )
+            raise InvalidValueError(f"{cannot(model.name, purpose)}; {advice}.", "model", "model_not_supported")
+        return model

@@ -13,7 +13,8 @@ import orjson
 import safetensors
 
 from configs.errors import ModelError
-from configs.strict import decode_text
+from configs.pooling import POOLING, Pooling, Purpose
+from configs.strict import decode_text, structure
 from llms.backends.decoder import Linear, Norm
 from llms.backends.quantised import Quantised, as_tensor
 from llms.store import gptq, multimodal, mxfp4
@@ -88,6 +89,20 @@ class Description:
     def config(self) -> Config:
         """Of a multimodal checkpoint, the text model's."""
         return Config(multimodal.text_config(self.json("config.json")))
+
+    @property
+    def pooling(self) -> Pooling | None:
+        """None for a model that writes text."""
+        return structure(Pooling, self.config[POOLING]) if POOLING in self.config else None
+
+    @property
+    def purpose(self) -> Purpose:
+        return self.pooling.purpose if self.pooling else "generate"
+
+    @property
+    def is_encoder(self) -> bool:
+        """Whether it reads each text whole, and so has no KV cache."""
+        return self.pooling is not None and not self.pooling.is_causal
 
     @functools.cached_property
     def tokenizer_spec(self) -> dict[str, Any]:

@@ -88,6 +88,9 @@ class Hub(Source):
     def gguf_files(self) -> list[str]:
         return sorted(name for name in self._listing.sizes if name.endswith(".gguf"))
 
+    def _has(self, name: str) -> bool:
+        return name in self._listing.sizes
+
     def sizes(self, name: str) -> Sizes:
         size = self._listing.sizes[name]
         return Sizes(to_download=0 if self._is_cached(name) else size, to_store=size)

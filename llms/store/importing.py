@@ -10,7 +10,7 @@ from pathlib import Path
 import bentoml
 
 from configs.errors import DownloadError, ModelError
-from llms.store import bento, families, multimodal, room
+from llms.store import bento, families, multimodal, pooling, room
 from llms.store.checkpoint import NAMES, Checkpoint, Description, copy_small_file, read_json
 from llms.store.gguf import choice
 from llms.store.gguf.model import GGUFModel
@@ -65,7 +65,9 @@ class Origin:
         if self._stored:
             return Checkpoint(Path(self._stored.path))
         self._require_config()
-        return Description(lambda name: (self._tokenizer if name in TOKENIZER_FILES else self._source).find(name))
+        described = Description(lambda name: (self._tokenizer if name in TOKENIZER_FILES else self._source).find(name))
+        described.config.update(pooling.config_additions(self._source))
+        return described
 
     def store(self, family: str, check: Check = lambda *_: None) -> bentoml.Model:
         """`check` may refuse the model before its weights are fetched."""
@@ -214,7 +216,9 @@ class Origin:
         for name in ("config.json", "generation_config.json", "quantize_config.json", *code):
             if path := self._source.find(name):
                 copy_small_file(path, folder / name)
-        if multimodal.is_stored_apart(config):
-            (folder / "config.json").write_text(json.dumps(multimodal.text_config(config), indent=1))
+        if (added := pooling.config_additions(self._source)) or multimodal.is_stored_apart(config):
+            (folder / "config.json").write_text(json.dumps({**multimodal.text_config(config), **added}, indent=1))
+        if added:
+            pooling.copy_dense_layers(self._source, folder)
         copy_tokenizer(self._tokenizer, folder)
         copy_weights(self._source, folder)

@@ -40,7 +40,7 @@ def loaded_size(stored_bytes: int, description: Description, settings: Settings)
         return stored_bytes, description.quantisation or "its own precision"
     config = description.config
     precision, stored_as = settings.precision or "float16", config.get("dtype") or config.get("torch_dtype")
-    if settings.spread_by and not settings.precision and _runs_on_cpu(settings):
+    if (description.is_encoder or (settings.spread_by and not settings.precision)) and _runs_on_cpu(settings):
         precision = "float32"
     ratio = _BYTES_PER_WEIGHT[precision] / _BYTES_PER_WEIGHT.get(stored_as or "float32", 2)
     return int(stored_bytes * ratio), precision

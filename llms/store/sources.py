@@ -60,7 +60,10 @@ class Source(abc.ABC):
         return Sizes(to_store=self.fetch(name).stat().st_size)
 
     def find(self, name: str) -> Path | None:
-        return self.fetch(name) if name in self.files else None
+        return self.fetch(name) if self._has(name) else None
+
+    def _has(self, name: str) -> bool:
+        return name in self.files
 
 
 class Folder(Source):
@@ -74,7 +77,9 @@ class Folder(Source):
 
     @functools.cached_property
     def version(self) -> str:
-        return fingerprint([self.path / name for name in self.files])
+        # sentence-transformers keeps a model's pooling and dense layers in numbered folders.
+        modules = sorted(filter(_may_matter, self.path.glob("[0-9]*_*/*"))) if "modules.json" in self.files else []
+        return fingerprint([*(self.path / name for name in self.files), *modules])
 
     @functools.cached_property
     def files(self) -> list[str]:
@@ -87,6 +92,9 @@ class Folder(Source):
 
     def fetch(self, name: str) -> Path:
         return self.path / name
+
+    def _has(self, name: str) -> bool:
+        return (self.path / name).is_file()
 
 
 def short_name(source: str) -> str:

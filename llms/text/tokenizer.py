@@ -192,6 +192,13 @@ class Tokenizer:
             start = [self.bos_id]
         return start, end
 
+    @property
+    def pair_wrapping(self) -> tuple[list[int], list[int], list[int]]:
+        """The tokens that a cross-encoder has before, between and after its two texts."""
+        probe = self._with_markers.encode("a", "b")
+        first, second = ([index for index, each in enumerate(probe.sequence_ids) if each == text] for text in (0, 1))
+        return probe.ids[: first[0]], probe.ids[first[-1] + 1 : second[0]], probe.ids[second[-1] + 1 :]
+
     @functools.cached_property
     def _by_spelling(self) -> tuple[list[bytes], list[int]]:
         ids = sorted((token for token in range(self.size) if token not in self.special_ids), key=self.token_bytes)

@@ -36,12 +36,8 @@ class Options:
 
 
 @attrs.frozen(kw_only=True)
-class OllamaBody(WithLogprobs):
-    stream: bool = field(True, "Send the reply as lines of JSON.")
-    format: Literal["", "json"] | Schema = field("", "`json` for any JSON object, or a JSON schema.")
-    think: bool | str | None = field(None, "Whether the model thinks, or how hard.")
+class WithKeepAlive:
     keep_alive: float | str | None = field(None, "0 closes the model after the reply. Other times are ignored.")
-    options: Options = field(Options(), "Ollama's options, and any of tabstop's.")
 
     @property
     def unloads(self) -> bool:
@@ -51,6 +47,14 @@ class OllamaBody(WithLogprobs):
     def is_empty(self) -> bool:
         """Whether the request has no text, and so only loads or unloads the model."""
         raise NotImplementedError
+
+
+@attrs.frozen(kw_only=True)
+class OllamaBody(WithLogprobs, WithKeepAlive):
+    stream: bool = field(True, "Send the reply as lines of JSON.")
+    format: Literal["", "json"] | Schema = field("", "`json` for any JSON object, or a JSON schema.")
+    think: bool | str | None = field(None, "Whether the model thinks, or how hard.")
+    options: Options = field(Options(), "Ollama's options, and any of tabstop's.")
 
     def chat_options(self, **others: Any) -> ChatOptions:
         if isinstance(self.think, bool):
@@ -151,9 +155,7 @@ async def _answer(
     exchange: HTTPExchange[Any], request: Callable[[], Request], content: Callable[[Event], Json]
 ) -> Response:
     body: OllamaBody = exchange.body
-    # An editor's unknown name gets the default model, but must not close it.
-    if body.unloads and exchange.host.catalogue.knows(exchange.fields.get("model") or exchange.model.name):
-        exchange.host.registry.close_when_free(exchange.model)
+    heed_keep_alive(exchange)
 
     def part(event: Event, **end: Any) -> Json:
         head = {"model": exchange.model.name, "created_at": datetime.datetime.now(datetime.UTC).isoformat()}
@@ -174,6 +176,12 @@ async def _answer(
             yield part(Event(), **_ending(generation, event))
 
     return LineStream(generation, parts)
+
+
+def heed_keep_alive(exchange: HTTPExchange[Any]) -> None:
+    # An editor's unknown name gets the default model, but must not close it.
+    if exchange.body.unloads and exchange.host.catalogue.knows(exchange.fields.get("model") or exchange.model.name):
+        exchange.host.registry.close_when_free(exchange.model)
 
 
 def _ending(generation: Generation, last: Event) -> Json:
@@ -203,12 +211,12 @@ def refuse(error: Exception) -> Response:
     return JSONResponse(error_body(error), status := status_of(error), HEADERS.get(status))
 
 
-def _needs_model(body: OllamaBody) -> bool:
+def needs_model(body: WithKeepAlive) -> bool:
     return not (body.is_empty and body.unloads)
 
 
 _endpoint = functools.partial(
-    Endpoint, refuse=refuse, options_in="options", needs_model=_needs_model, normalise=ollama_leniency.normalised
+    Endpoint, refuse=refuse, options_in="options", needs_model=needs_model, normalise=ollama_leniency.normalised
 )
 ENDPOINTS = (
     _endpoint("/api/generate", generate, GenerateBody, allows_unknown_model=GenerateBody.is_from_editor),

@@ -93,7 +93,8 @@ def _shown(model: ServedModel) -> Json:
     abilities, card = model.abilities, model.card
     can_chat = card.is_instruct or (model.entry.chat and card.chat_template)
     can = {
-        "completion": True,
+        "completion": card.purpose == "generate",
+        "embedding": card.purpose == "embed",
         "insert": abilities.fills_in_the_middle,
         "tools": can_chat,
         "thinking": can_chat and ChatTemplate(card.chat_template or "").thinking,
@@ -138,6 +139,4 @@ ENDPOINTS = (
     _refusing("/api/copy", _use("`tabstop import MODEL --name NAME`")),
     _refusing("/api/push", _use("`bentoml models push TAG`")),
     _refusing("/api/delete", _use("`tabstop remove MODEL`"), "DELETE"),
-    _refusing("/api/embed", "tabstop serves no embeddings."),
-    _refusing("/api/embeddings", "tabstop serves no embeddings."),
 )

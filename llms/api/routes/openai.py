@@ -131,6 +131,7 @@ def _model(exchange: HTTPExchange[None], model: ServedModel) -> Json:
         "object": "model",
         "created": int(model.stored.creation_time.timestamp()),
         "owned_by": "tabstop",
+        "purpose": model.card.purpose,
         "max_model_len": model.abilities.context_length,
         "fill_in_the_middle": model.abilities.fills_in_the_middle,
         "fim_format": model.abilities.fim_format,

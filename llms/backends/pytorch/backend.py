@@ -28,6 +28,10 @@ _DEFAULT_CONTEXT = 8192
 _ATTENTION_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
+def attention_kernels(device: str) -> contextlib.AbstractContextManager[object]:
+    return sdpa_kernel(_ATTENTION_KERNELS) if device == "cuda" else contextlib.nullcontext()
+
+
 class DeviceModel:
     """A model on its device, ready to run."""
 
@@ -50,9 +54,6 @@ class DeviceModel:
 
     def _keep_hidden(self, _: Any, inputs: tuple[torch.Tensor, ...]) -> None:
         self.last_hidden = inputs[0]
-
-    def attention_kernels(self) -> contextlib.AbstractContextManager[object]:
-        return sdpa_kernel(_ATTENTION_KERNELS) if self.device == "cuda" else contextlib.nullcontext()
 
     def ids(self, values: Sequence[int]) -> torch.Tensor:
         return upload(np.array([values], np.int64), self._input_device)
@@ -93,7 +94,7 @@ class TorchBackend(Backend):
     @torch.inference_mode()
     def forward(self, spans: Sequence[Span]) -> Output:
         use_threads(self._device_model.torch_threads)
-        with self._device_model.attention_kernels():
+        with attention_kernels(self.device):
             output = self._forward(spans)
         wanted = (output.logits, output.hidden) if any(span.wants_hidden for span in spans) else (output.logits,)
         return Output(*(rows.float() if self.is_asynchronous else rows.float().numpy() for rows in wanted))

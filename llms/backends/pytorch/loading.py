@@ -12,6 +12,7 @@ import torch
 import transformers
 
 from configs.errors import ModelError
+from configs.pooling import POOLING
 from configs.settings import Settings
 from llms.backends.stored import StoredModel
 
@@ -34,9 +35,14 @@ def read_config(stored: StoredModel, trust_remote_code: bool) -> Any:
 
 
 def load_model(
-    stored: StoredModel, device: str, precision: str, settings: Settings, placement: Mapping[str, Any]
+    stored: StoredModel,
+    device: str,
+    precision: str,
+    settings: Settings,
+    placement: Mapping[str, Any],
+    encoder_class: Any = None,
 ) -> Any:
-    """`placement` is transformers' options for where weights go.
+    """`placement` is transformers' options for where weights go. An encoder comes with its class among theirs.
 
     Those that a CPU's native layers will pack stay mapped from their files, in their own number type.
     """
@@ -57,15 +63,15 @@ def load_model(
             architecture = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
             model, report = architecture.from_pretrained(None, state_dict=tensors, dtype=dtype, **options)
         else:
-            kind = (
+            kind = encoder_class or (
                 transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
             )
-            dtype = "auto" if device == "cpu" and not settings.spread_by else precision
+            dtype = "auto" if device == "cpu" and not (settings.spread_by or encoder_class) else precision
             model, report = kind.from_pretrained(
                 stored.path, dtype=dtype, trust_remote_code=settings.trust_remote_code, **options
             )
-    # transformers would fill these with random numbers.
-    if missing := sorted(report["missing_keys"]):
+    # transformers would fill these with random numbers. A bare encoder's pooler is never used.
+    if missing := sorted(name for name in report["missing_keys"] if not name.startswith("pooler.")):
         raise ModelError(f"The model is damaged: it has no tensor {missing[0]}.")
     return model.eval().requires_grad_(False)
 
@@ -119,11 +125,16 @@ def require_architecture(config: Mapping[str, Any]) -> None:
         return
     if kind not in transformers.CONFIG_MAPPING:
         raise ModelError(f"transformers does not know the model type {kind!r}; try a newer one.")
+    if POOLING in config:
+        return
     is_encoder = kind in tables.MODEL_FOR_MASKED_LM_MAPPING_NAMES and not (
         config.get("is_decoder") or config.get("causal")
     )
     if is_encoder or kind not in tables.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
-        raise ModelError(f"A model of the type {kind!r} does not write text, so tabstop cannot run it.")
+        raise ModelError(
+            f"A model of the type {kind!r} does not write text, and this one is neither a sentence-transformers model "
+            "nor a cross-encoder, so tabstop cannot run it."
+        )
 
 
 def require_packages(config: Mapping[str, Any], trust_remote_code: bool) -> None:

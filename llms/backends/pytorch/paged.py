@@ -13,7 +13,13 @@ from configs.settings import Settings
 from llms.backends.base import Output, Span, given_embeddings
 from llms.backends.pytorch import attention, devices, graphs
 from llms.backends.pytorch.attention import AttentionShape, Batch, GatheringBatch, NotPageableError, Pages, positions_of
-from llms.backends.pytorch.backend import DeviceModel, TorchBackend, replacing_embeddings, wanted_rows
+from llms.backends.pytorch.backend import (
+    DeviceModel,
+    TorchBackend,
+    attention_kernels,
+    replacing_embeddings,
+    wanted_rows,
+)
 from llms.backends.pytorch.in_place import InPlaceBatch, try_kernel
 from llms.backends.pytorch.indexes import PAGE_SIZE
 from llms.backends.pytorch.stateful import StatefulBackend
@@ -84,7 +90,7 @@ class PagedBackend(TorchBackend):
         # A trial run shows each layer's heads, number type and device.
         self.pages = Pages(2)
         shapes = self._try_out()
-        with device_model.attention_kernels():
+        with attention_kernels(device_model.device):
             kernel = try_kernel(set(shapes)) if settings.attention_kernel else None
         self.kernel = kernel if least(kernel is not None) else None
         """It reads pages in place. Without it, attention copies them."""

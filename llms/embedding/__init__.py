@@ -1,0 +1,1 @@
+"""Embeddings and reranking, for the models that write no text."""
