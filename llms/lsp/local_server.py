@@ -31,7 +31,7 @@ class LocalServer:
         """Its address, once it is ready."""
         try:
             self._lease = self._lease or self._folder.join()
-            if await ask_state(http, address := self._address()) == "ok":
+            if await ask_state(http, address := self.address()) == "ok":
                 return address
             async with notices.progress("Starting a server") as report:
                 return await self._start(http, report)
@@ -40,26 +40,31 @@ class LocalServer:
 
     async def _start(self, http: httpx.AsyncClient, report: Callable[[str], None]) -> str:
         began, has_started = time.monotonic(), False
-        while (state := await ask_state(http, address := self._address())) != "ok":
-            if state or self._is_kept:
+        while (state := await ask_state(http, address := self.address())) != "ok":
+            if state or self.is_kept:
                 step = "Loading the model" if state else _step_before_listening()
                 report(f"{time.monotonic() - began:.0f} s. {step}.")
             elif has_started:
-                raise UnavailableError(f"The server did not start. {self._cause_of_death()}")
+                raise UnavailableError(f"The server did not start. {self.cause_of_death()}")
             else:
                 has_started = self._folder.start_keeper(_free_port(self._port), self._linger, self._variables)
             await asyncio.sleep(POLL_SECONDS)
         return address
 
     @property
-    def _is_kept(self) -> bool:
-        return self._folder.is_held(self._folder.keeper)
+    def is_kept(self) -> bool:
+        """Whether a server that an editor started is running, or on its way."""
+        return self._folder.keeper.exists() and self._folder.is_held(self._folder.keeper)
 
-    def _address(self) -> str:
-        recorded = self._is_kept and self._folder.port.exists() and self._folder.port.read_text()
+    @property
+    def log(self) -> Path:
+        return self._folder.log
+
+    def address(self) -> str:
+        recorded = self.is_kept and self._folder.port.exists() and self._folder.port.read_text()
         return f"http://127.0.0.1:{recorded or self._port}"
 
-    def _cause_of_death(self) -> str:
+    def cause_of_death(self) -> str:
         """A server that has ended cannot be asked, so this quotes the error that it printed."""
         lines = self._folder.log.read_text(errors="replace").splitlines()
         errors = [line.removeprefix("Error: ") for line in map(str.strip, lines) if line.startswith("Error: ")]
