@@ -180,6 +180,22 @@ def status(url: str | None, port: int, **flags: Any) -> None:
 
 
 @main.command()
+@click.argument("folder", default=".", type=click.Path(exists=True, file_okay=False, path_type=Path))
+@_url_flag
+@_port_flag
+@flags_for(Settings, "api_key")
+def doctor(folder: Path, url: str | None, port: int, **flags: Any) -> None:
+    """Say why an editor shows no suggestion in FOLDER, by default this one. The status is 1 if a check fails."""
+    from llms.cli.doctor import report
+    from llms.cli.remote import Remote
+    from llms.lsp.local_server import LocalServer
+
+    key, local = Settings.from_environment(**take(Settings, flags)).api_key, LocalServer(port, 0, {})
+    if not report(Remote(url or local.address(), key), None if url else local, folder):
+        sys.exit(1)
+
+
+@main.command()
 @click.option("--days", default=30, show_default=True, type=click.IntRange(1, 36500), help="How far back to count.")
 @click.option("--reset", is_flag=True, help="Delete the counts.")
 def stats(days: int, reset: bool) -> None:

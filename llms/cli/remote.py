@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -19,9 +20,17 @@ class NoServerError(UnavailableError):
     pass
 
 
+class RefusedError(TabstopError):
+    def __init__(self, message: str, status: int) -> None:
+        super().__init__(message)
+        self.status = status
+
+
 class Remote:
     def __init__(self, url: str, api_key: str | None) -> None:
-        self.url = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
+        self._base_url = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
+        self.url = re.sub(r"(?<=://)[^/]*@|/key/.*|\?.*", "", self._base_url)
+        """The address without any key or password in it, for messages."""
         headers = {"authorization": f"Bearer {checked_key(api_key)}"} if api_key else {}
         # A model may take minutes to load.
         self._http = httpx.Client(headers=headers, timeout=httpx.Timeout(None, connect=5), trust_env=False)
@@ -29,6 +38,15 @@ class Remote:
     def get(self, path: str) -> Any:
         with self._response("GET", path, timeout=30) as response:
             return json.loads(response.read())
+
+    def post(self, path: str, body: Mapping[str, Any], timeout: float) -> Any:
+        with self._response("POST", path, json=body, timeout=timeout) as response:
+            return json.loads(response.read())
+
+    def version(self) -> str:
+        if not (version := self.get("/api/version").get("tabstop")):
+            raise TabstopError(f"What answers at {self.url} is not tabstop.")
+        return str(version)
 
     def model_called(self, name: str | None) -> str | None:
         """The id of the server's model of that name, if it has one. With no name, that of its model for chat."""
@@ -47,11 +65,11 @@ class Remote:
     @contextlib.contextmanager
     def _response(self, method: str, path: str, **arguments: Any) -> Iterator[httpx.Response]:
         try:
-            checked = handshake.extensions(self.url)
-            with self._http.stream(method, self.url + path, extensions=checked, **arguments) as response:
+            checked = handshake.extensions(self._base_url)
+            with self._http.stream(method, self._base_url + path, extensions=checked, **arguments) as response:
                 if not response.is_success:
                     error = json.loads(response.read())["error"]
-                    raise TabstopError(error if isinstance(error, str) else error["message"])
+                    raise RefusedError(error if isinstance(error, str) else error["message"], response.status_code)
                 yield response
         except handshake.NotTabstopError as error:
             raise NoServerError(f"Nothing was sent to {self.url}: {error}.") from None
@@ -64,8 +82,7 @@ class Remote:
 
 
 def print_status(server: Remote) -> None:
-    if not (version := server.get("/api/version").get("tabstop")):
-        raise TabstopError(f"What answers at {server.url} is not tabstop.")
+    version = server.version()
     models, running = server.get("/v1/models")["data"], {each["name"]: each for each in server.get("/api/ps")["models"]}
     click.echo(f"tabstop {version} is ready at {server.url}")
     for place, model in enumerate(models):
