@@ -333,7 +333,7 @@ class LLM:
         if not (chosen := self.choose_draft_model()):
             return None
         llm = type(chosen)(chosen.model_id)  # `chosen` may be loaded or closed meanwhile, for its own requests
-        llm.settings = drafts.beside(chosen.settings, self.settings)
+        llm.settings, llm._shared_devices = drafts.beside(chosen.settings, self.settings), self._shared_devices
         stored = bento.check(llm.import_model())
         logger.info("Loading %s, to write drafts.", stored.tag)
         checkpoint, name = bento.open_checkpoint(stored), f"The draft model {public_name(stored)}"
@@ -422,7 +422,8 @@ class LLM:
         from llms.backends.choice import choose_backend
 
         family = type(self).__name__ if type(self) in families.built_in() else None
-        return choose_backend(checkpoint, lambda: self.read_decoder(checkpoint), self.settings, family)
+        loaded = self._shared_devices.weights if self._shared_devices else None
+        return choose_backend(checkpoint, lambda: self.read_decoder(checkpoint), self.settings, family, loaded)
 
     def apply_conventions(self, request: Request) -> Request:
         """Turns on the family's conventions, where the request leaves them open."""

@@ -1,8 +1,7 @@
 """Picks the backend for a checkpoint: native wherever that is exact, and torch's for the rest."""
 
 import logging
-import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, MutableMapping
 
 from configs.errors import ModelError
 from configs.settings import Settings
@@ -17,14 +16,20 @@ from llms.backends.stored import StoredModel
 
 logger = logging.getLogger("tabstop")
 
-# A model that is served and also writes another's drafts has two backends, which read the same weights.
-_in_use = weakref.WeakValueDictionary[tuple[object, ...], PackedDecoder]()
+Loaded = MutableMapping[Hashable, PackedDecoder]
 
 
 def choose_backend(
-    model: StoredModel, read_decoder: Callable[[], Decoder], settings: Settings, family: str | None = None
+    model: StoredModel,
+    read_decoder: Callable[[], Decoder],
+    settings: Settings,
+    family: str | None = None,
+    loaded: Loaded | None = None,
 ) -> Backend:
-    """`family` names one whose decoder depends on the stored model alone, so that its packed weights can be kept."""
+    """`family` names one whose decoder depends on the stored model alone, so that its packed weights can be kept.
+
+    Those are also taken from `loaded`, or left there for other backends.
+    """
     cache = PackedCache(int(settings.packed_cache_gb * 2**30))
     cache.remove_orphans()
     native_only, config = settings.backend == "native", model.config
@@ -37,7 +42,9 @@ def choose_backend(
         if settings.trust_remote_code and "auto_map" in config:
             raise NotNativeError("a model's own code")
         if device == "cpu" and settings.backend != "torch" and not settings.spread_by:
-            return _create_native_backend(model, read_decoder, settings, cache, family)
+            return _create_native_backend(
+                model, read_decoder, settings, cache, family, {} if loaded is None else loaded
+            )
         read_decoder()  # it refuses a checkpoint that torch would misread too
     except (NotNativeError, OwnCodeError) as reason:
         if native_only or (isinstance(reason, OwnCodeError) and not settings.trust_remote_code):
@@ -50,7 +57,12 @@ def choose_backend(
 
 
 def _create_native_backend(
-    model: StoredModel, read_decoder: Callable[[], Decoder], settings: Settings, cache: PackedCache, family: str | None
+    model: StoredModel,
+    read_decoder: Callable[[], Decoder],
+    settings: Settings,
+    cache: PackedCache,
+    family: str | None,
+    loaded: Loaded,
 ) -> Backend:
     precision = _native_precision(model, settings)
 
@@ -61,10 +73,10 @@ def _create_native_backend(
 
     if not family:
         return NativeBackend(pack(), precision, settings)
-    key = (model.path, model.path.stat().st_mtime_ns, family, precision.name)
-    if (decoder := _in_use.get(key)) is None:
+    key = (model.path, family, precision.name)
+    if (decoder := loaded.get(key)) is None:
         decoder = cache.get(model.path, family, precision.name, pack) if settings.packed_cache_gb else pack()
-        _in_use[key] = decoder
+        loaded[key] = decoder
     return NativeBackend(decoder, precision, settings)
 
 

@@ -5,6 +5,7 @@ import contextlib
 import math
 import threading
 import time
+import weakref
 from collections.abc import Callable, Collection, Hashable, Iterator
 from typing import Any
 
@@ -98,9 +99,11 @@ class DeviceLock:
 
 
 class SharedDevices:
-    """What the models of one server have in common: one pool of threads, and a lock for each device."""
+    """What the models of one server have in common: one pool of threads, a lock for each device, and weights."""
 
     def __init__(self) -> None:
+        self.weights = weakref.WeakValueDictionary[Hashable, Any]()
+        """A model that is served and also writes another's drafts has two backends, which read the same."""
         self._pools: dict[int, Any] = {}
         self._locks = collections.defaultdict[str, DeviceLock](DeviceLock)
 
