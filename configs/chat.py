@@ -118,6 +118,7 @@ class Function:
 class Tool:
     type: Literal["function"] = field("function", "Other kinds of tool are not supported.")
     function: Function = field(attrs.NOTHING, "As OpenAI's.")
+    defer_loading: bool = field(False, "It may be called, but is not listed, since a message describes it.")
 
     def for_template(self) -> dict[str, Any]:
         given = {name: getattr(self.function, name) for name in ("name", "description", "parameters")}

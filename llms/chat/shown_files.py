@@ -12,7 +12,7 @@ _LINE_NUMBER = re.compile(r"^ *L?\d+(?:\t|→|:(?: |$)| ?\| ?)", re.MULTILINE)
 
 
 def as_quoted_in_calls(messages: Sequence[Json], is_json: bool) -> str:
-    """The latest results and user's messages without line numbers. The prompt itself serves for those that are alike."""
+    """The latest results and user's messages, without line numbers. The prompt has those that this leaves alone."""
     quoted, room = [], _MOST_CHARACTERS
     for message in reversed(messages):
         if message["role"] in ("tool", "user") and "\n" in (shown := message["content"][:room]):

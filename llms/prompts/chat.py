@@ -83,10 +83,11 @@ def _template(tokenizer: Tokenizer, request: Request) -> ChatTemplate:
 
 def _template_input(request: Request) -> dict[str, Any]:
     options = request.chat
+    listed = (each for each in options.tools if not each.defer_loading)
     return {
         "messages": list(request.messages),
         # All of them whichever is chosen, so that the prompt stays cached.
-        "tools": [each.for_template() for each in options.tools] if options.callable_tools else [],
+        "tools": [each.for_template() for each in listed] if options.callable_tools else [],
         "variables": options.template_variables | {"documents": list(options.documents) or None},
     }
 

@@ -2,6 +2,7 @@
 
 import json
 
+import anthropic
 import openai
 import pytest
 
@@ -81,3 +82,21 @@ def test_openais_client_finishes_a_loop_with_a_real_model(unforced_url, loop):
     calls, answer = loop(openai.OpenAI(base_url=f"{unforced_url}/v1", api_key="none", max_retries=0), TOOL)
     assert calls == [{"city": "Oslo"}]
     assert "17" in answer
+
+
+@pytest.mark.full
+def test_anthropics_client_finishes_a_loop_with_a_real_model(unforced_url):
+    client = anthropic.Anthropic(base_url=unforced_url, api_key="none", max_retries=0)
+    tool = {"name": TOOL["name"], "description": TOOL["description"], "input_schema": TOOL["parameters"]}
+    messages, calls = [{"role": "user", "content": QUESTION}], []
+    for _ in range(MOST_TURNS):
+        fields = {"tools": [tool], "max_tokens": 150, "extra_body": {"temperature": 0}}
+        with client.messages.stream(model="any", messages=messages, **fields) as stream:
+            reply = stream.get_final_message()
+        if not (asked := [each for each in reply.content if each.type == "tool_use"]):
+            break
+        calls += [each.input for each in asked]
+        results = [{"type": "tool_result", "tool_use_id": each.id, "content": RESULT} for each in asked]
+        messages += [{"role": "assistant", "content": reply.content}, {"role": "user", "content": results}]
+    assert (calls, reply.stop_reason) == ([{"city": "Oslo"}], "end_turn")
+    assert "17" in reply.content[0].text
