@@ -4,6 +4,7 @@ A state cannot be rewound, so cached pages are of use only up to a *snapshot*: a
 One is as large as the KV cache of a thousand tokens or more, so they are taken only where a prompt is likely to resume.
 """
 
+import heapq
 from collections.abc import Collection, Hashable, Iterator
 
 from rapidfuzz.distance import Prefix
@@ -30,6 +31,8 @@ _FURTHER_BEHIND = Purpose(handicap=12, is_lasting=False)
 _IN_CASE = Purpose(handicap=18, is_lasting=True)
 # Added for an idle prefill, so that a prompt which may come does not push out what the present one needs.
 _UNASKED_HANDICAP = 8
+# The longest conversations keep their latest snapshot for this many other requests, such as an agent's for a title.
+_PATIENCE = 64
 
 
 class Snapshots:
@@ -45,6 +48,8 @@ class Snapshots:
         self._targets: dict[Sequence, list[State]] = {}
         """What the step that is being launched writes."""
         self._requests = 0
+        self._latest_turns: set[State] = set()
+        """The snapshots from which long conversations will go on."""
 
     def plan(self, sequence: Sequence, task: Task, markers: Collection[int]) -> None:
         """Decides where a new prompt gets snapshots, and drops those that only its earlier versions needed."""
@@ -62,6 +67,7 @@ class Snapshots:
         needed = {state for state in path if state is path[0] or state.position in sequence.snapshots}
         for state in needed:
             self._renew(state, sequence, sequence.snapshots.get(state.position, _FURTHER_BEHIND))
+        self._latest_turns.difference_update(path[1:])
         for state in self._states:
             if state.place and not (state.is_lasting or state in needed) and _starts_with(sequence, state.stem):
                 self._drop(state)
@@ -153,10 +159,13 @@ class Snapshots:
     def _renew(self, state: State, sequence: Sequence, purpose: Purpose) -> None:
         state.worth = max(state.worth, self._requests - purpose.handicap)
         state.is_lasting, state.stem = state.is_lasting or purpose.is_lasting, sequence.stem
+        if purpose == _PARTING and sequence.priority is Priority.NORMAL and state.position >= _WIDE_SPACING:
+            self._latest_turns.add(state)
 
     def _drop(self, state: State) -> None:
         assert state.place
         (node, tokens), state.place = state.place, None
+        self._latest_turns.discard(state)
         del self._tree[node][tokens]
         if not self._tree[node]:
             del self._tree[node]
@@ -164,7 +173,10 @@ class Snapshots:
             self._free.append(state)
 
     def _least_worth(self) -> State | None:
-        return min((each for each in self._states if not each.users), key=lambda each: each.worth, default=None)
+        recent = (each for each in self._latest_turns if each.worth > self._requests - _PATIENCE)
+        spared = heapq.nlargest(len(self._states) // 4, recent, key=lambda each: (each.position, each.number))
+        unused = (each for each in self._states if not each.users)
+        return min(unused, key=lambda each: (each in spared, each.worth), default=None)
 
     def _has_room_for(self, purpose: Purpose) -> bool:
         if self._free:

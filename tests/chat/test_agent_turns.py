@@ -139,7 +139,7 @@ def test_an_edit_is_drafted_from_the_file_that_a_tool_has_shown(speaking, form, 
     assert steps < 20 + len(reply) / 30
 
 
-@pytest.mark.parametrize("name", ["qwen2", "gemma3"])
+@pytest.mark.parametrize("name", ["qwen2", "qwen3.5", "gemma3"])
 def test_side_requests_do_not_evict_the_conversation(tmp_path, name):
     tokenizer = vocabularies.byte_level(chats.SPECIAL, chats.UNFLAGGED)
     folder = checkpoints.build(name, tmp_path, tokenizer, max_position_embeddings=8192)
