@@ -16,11 +16,18 @@ from llms.cli.main import main
 from llms.editor.repository import index
 from llms.lsp import state_folder
 from llms.lsp.keeper import SharedFolder
-from tests.playground.script import Script
+from tests.playground.script import Script, Scripted
 from tests.support import checkpoints, projects, servers, vocabularies
+from tests.support.waiting import wait_until
 
 KEY, REPLY = "open-sesame", " a + b  # written"
 NAMES = ["server", "model", "processor", "memory", "index", "sample"]
+
+
+class SlowToLoad(Scripted):
+    def load(self):
+        wait_until(lambda: not Script(os.environ["PLAYGROUND_SCRIPT"]).holds_at(0))
+        return super().load()
 
 
 def rows_of(output):
@@ -182,10 +189,14 @@ def test_a_processor_without_vector_instructions_fails(running, script):
 
 
 @pytest.mark.full
-def test_a_model_that_cannot_see_the_suffix_fails_and_the_stand_in_is_named(tmp_path, script, monkeypatch):
+def test_a_model_that_is_loading_or_cannot_see_the_suffix_or_is_the_stand_in_fails(tmp_path, script, monkeypatch):
     checkpoints.build("qwen2", tmp_path / "plain", vocabularies.byte_level())
-    flags = ("--family", "tests.playground.script:Scripted")
-    with servers.tabstop(tmp_path / "plain", *flags, env={"PLAYGROUND_SCRIPT": str(script.path)}) as server:
+    script.say(REPLY, hold_after=0)
+    command = [sys.executable, "-m", "llms.cli", "serve", tmp_path / "plain", "--family", f"{__name__}:SlowToLoad"]
+    with servers.Server(command, {"PLAYGROUND_SCRIPT": str(script.path)}, probe="/livez") as server:
+        assert "still loading. Wait" in doctor("--port", server.port, failing=["server"])["server"]
+        script.release()
+        wait_until(lambda: server.status("/health") == 200)
         finding = doctor("--port", server.port, failing=["model"])["model"]
         assert "cannot see the suffix" in finding
         monkeypatch.setattr(checks, "FALLBACK_MODEL", finding.split()[1])
