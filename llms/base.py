@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import hashlib
 import logging
 import threading
@@ -14,18 +13,18 @@ import attrs
 
 import llms
 from configs import fim, strict, variables
-from configs.base import FimFormat, ModelConfig
+from configs.base import ModelConfig
 from configs.chat import ChatOptions, Message, for_template
 from configs.errors import DownloadError, InvalidValueError, ModelError, UnavailableError
 from configs.generation import GenerationOptions
-from configs.pooling import Pooling, Purpose, cannot
+from configs.pooling import Purpose, cannot
 from configs.request import LogitsProcessor, Request, StoppingCriterion
 from configs.settings import DEFAULT_MODEL, FALLBACK_MODEL, Settings
-from llms import drafts
+from llms import assembly, drafts
+from llms.assembly import ModelFacts, Parts
 from llms.backends.base import Backend
 from llms.backends.decoder import Decoder, NotNativeError
 from llms.chat.parsing import as_message
-from llms.chat.template import read_template
 from llms.embedding.embedder import Embedder, Vectors
 from llms.engine.priority import SharedDevices
 from llms.engine.stream import Stream
@@ -34,9 +33,7 @@ from llms.overrides import OwnGenerate, running_generate
 from llms.prompts import formats
 from llms.prompts.chat import rendered
 from llms.prompts.layout import EncoderLayout, Layout
-from llms.prompts.passages import PassageSearch
-from llms.prompts.preparer import Preparer
-from llms.store import bento, families, room
+from llms.store import families, room
 from llms.store.checkpoint import Checkpoint, Description
 from llms.store.importing import Origin, names_of
 from llms.store.locations import is_local_model
@@ -48,37 +45,8 @@ from llms.text.tokenizer import Tokenizer
 if TYPE_CHECKING:
     import bentoml
 
-    from llms.editor.repository import Repository
-    from llms.engine.loop import Engine
 
 logger = logging.getLogger("tabstop")
-
-
-@attrs.frozen
-class ModelFacts:
-    """Facts about a loaded model. As attributes of `LLM` itself, their names could clash with a subclass's."""
-
-    fills_in_the_middle: bool
-    fim_format: FimFormat | None
-    """The model's FIM markers. None if it has none, which a family that fills in the middle may do without."""
-    has_encoder: bool
-    stop_ids: frozenset[int]
-    """The tokens that end a reply."""
-
-
-@attrs.frozen
-class _Parts:
-    """Everything that `LLM.load` makes."""
-
-    stored: bentoml.Model
-    purpose: Purpose
-    tokenizer: Tokenizer
-    facts: ModelFacts
-    engine: Engine
-    preparer: Preparer | None = None
-    """A model that writes text has this, and any other has an embedder."""
-    embedder: Embedder | None = None
-    repository: Repository | None = None
 
 
 class LLM:
@@ -96,7 +64,7 @@ class LLM:
         self.settings = Settings.from_environment(model=model and str(model), **settings)
         name = self.settings.model or next(iter(self.config.models.values()), DEFAULT_MODEL)
         self.model_id = name if is_local_model(name) else families.hub_id(name) or name
-        self._parts: _Parts | None = None
+        self._parts: Parts | None = None
         self._tokenizer_so_far: Tokenizer | None = None
         self._loading = threading.RLock()
         self._is_loading = self._is_retired = False
@@ -208,10 +176,13 @@ class LLM:
                 )
             self._is_loading = True
             try:
-                self._parts = self._parts or self._load()
+                self._parts = self._parts or assembly.load(self, self._shared_devices, self._keep_tokenizer)
             finally:
                 self._is_loading, self._tokenizer_so_far = False, None
         return self
+
+    def _keep_tokenizer(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer_so_far = tokenizer
 
     def close(self) -> None:
         with self._loading:
@@ -232,7 +203,7 @@ class LLM:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def share_devices(self, shared: SharedDevices) -> None:
+    def share_devices(self, shared: SharedDevices | None) -> None:
         """From its next load on, this model never runs a step on a device at the same time as others given `shared`."""
         self._shared_devices = shared
 
@@ -241,126 +212,23 @@ class LLM:
         self._loaded.engine.on_death = callback
 
     @property
-    def _loaded(self) -> _Parts:
+    def _loaded(self) -> Parts:
         while (parts := self._parts) is None:
             self.load()
         return parts
 
-    def _load(self) -> _Parts:
-        from llms.engine.loop import Engine
-
-        repository = None
-        if self.settings.repository:
-            from llms.editor.repository import Repository  # a start without one need not import its index
-
-            repository = Repository(self.settings.repository)
-        stored = bento.check(self.import_model())
-        logger.info("Loading %s.", stored.tag)
-        checkpoint = bento.open_checkpoint(stored)
-        self._require_readable(checkpoint)
-        if checkpoint.pooling:
-            return self._load_embedder(stored, checkpoint, checkpoint.pooling)
-        if self.settings.chat_template:
-            checkpoint.tokenizer_config["chat_template"] = read_template(self.settings.chat_template)
-        known = self._known_formats()
-        try:
-            self.config = self.config_for_stored(stored, checkpoint)
-            tokenizer = self._tokenizer_so_far = self.create_tokenizer(checkpoint)
-            stop_ids = self._stop_ids(checkpoint, tokenizer)
-            layout = self.create_layout(checkpoint, tokenizer)
-            with contextlib.ExitStack() as on_failure:
-                # First, since a GPU's KV cache takes most of what is free.
-                if draft := self._create_draft_backend(tokenizer):
-                    on_failure.callback(draft.close)
-                on_failure.callback((backend := self.create_backend(checkpoint)).close)
-                if draft:
-                    drafts.require_rewindable(backend, checkpoint, "This model")
-                on_failure.pop_all()
-        except InvalidValueError:
-            raise
-        except (TypeError, ValueError, IndexError, ZeroDivisionError) as error:
-            raise ModelError(f"The model is damaged: a value in its config makes no sense ({error}).") from error
-        logger.info("%s runs on the %s backend, at %s.", stored.tag, backend.name, backend.precision)
-        form = self.config.fim_format if layout.markers else None
-        empty = layout.arrange(Request("", GenerationOptions()))
-        engine = Engine(backend, tokenizer, self._shared_devices.join(backend) if self._shared_devices else None, draft)
-        preparer = Preparer(
-            layout,
-            stop_ids,
-            formats=known,
-            is_order_assumed=form is not None and form.is_assumed,
-            settings=self.settings,
-            context_length=backend.context_length,
-            editor_context=self.settings.editor_context or (1536 if backend.device == "cpu" else 8192),
-            embedding_width=backend.embedding_width,
-            device=backend.device,
-            passages=PassageSearch(repository, engine.cached_length),
-        )
-        engine.warm_up(empty.ids, empty.encoder_ids)
-        if repository:
-            repository.start()
-        sees_suffix = layout.fills_in_the_middle and self.settings.fim_format != fim.NO_FORMAT
-        facts = ModelFacts(sees_suffix, form, isinstance(layout, EncoderLayout), stop_ids)
-        return _Parts(stored, "generate", layout.tokenizer, facts, engine, preparer, repository=repository)
-
-    def _load_embedder(self, stored: bentoml.Model, checkpoint: Checkpoint, pooling: Pooling) -> _Parts:
-        from llms.engine.loop import Engine
-
-        tokenizer = self._tokenizer_so_far = self.create_tokenizer(checkpoint)
-        if pooling.is_causal:
-            backend = self.create_backend(checkpoint)
-        else:
-            from llms.backends.pytorch.encoder import EncoderBackend
-
-            backend = EncoderBackend(checkpoint, pooling, tokenizer, self.settings)
-        backend.context_length = min(backend.context_length, pooling.max_tokens or backend.context_length)
-        logger.info("%s runs on the %s backend, at %s.", stored.tag, backend.name, backend.precision)
-        engine = Engine(backend, tokenizer, self._shared_devices.join(backend) if self._shared_devices else None)
-        try:
-            embedder = Embedder(checkpoint, pooling, tokenizer, backend.context_length, engine)
-        except BaseException:
-            engine.close()
-            raise
-        facts = ModelFacts(False, None, False, frozenset())
-        return _Parts(stored, pooling.purpose, tokenizer, facts, engine, embedder=embedder)
-
-    def _made_for(self, purpose: Purpose) -> _Parts:
+    def _made_for(self, purpose: Purpose) -> Parts:
         if (parts := self._loaded).purpose != purpose:
             raise InvalidValueError(f"{cannot(self.name, purpose)}; it is for `LLM.{parts.purpose}`.", "model")
         return parts
-
-    def _create_draft_backend(self, tokenizer: Tokenizer) -> Backend | None:
-        if not (chosen := self.choose_draft_model()):
-            return None
-        llm = type(chosen)(chosen.model_id)  # `chosen` may be loaded or closed meanwhile, for its own requests
-        llm.settings, llm._shared_devices = drafts.beside(chosen.settings, self.settings), self._shared_devices
-        stored = bento.check(llm.import_model())
-        logger.info("Loading %s, to write drafts.", stored.tag)
-        checkpoint, name = bento.open_checkpoint(stored), f"The draft model {public_name(stored)}"
-        llm.config = llm.config_for_stored(stored, checkpoint)
-        drafts.require_same_vocabulary(tokenizer, llm.create_tokenizer(checkpoint), name)
-        with contextlib.ExitStack() as on_failure:
-            on_failure.callback((backend := llm.create_backend(checkpoint)).close)
-            drafts.require_rewindable(backend, checkpoint, name)
-            on_failure.pop_all()
-        return backend
 
     def config_for_stored(self, stored: bentoml.Model, checkpoint: Checkpoint) -> ModelConfig:
         """The family's config, with this checkpoint's FIM format. It loads nothing."""
         names = names_of(stored, checkpoint)
         evidence = formats.Evidence(checkpoint.has_marker, checkpoint.config["model_type"], names)
         return formats.with_format(
-            self.configure(checkpoint), evidence, self._known_formats(), self.settings.fim_format
+            self.configure(checkpoint), evidence, assembly.known_formats(self.config), self.settings.fim_format
         )
-
-    def _known_formats(self) -> list[FimFormat]:
-        return formats.known_formats([self.config, *(family.config for family in families.all_families())])
-
-    def _stop_ids(self, checkpoint: Checkpoint, tokenizer: Tokenizer) -> frozenset[int]:
-        # A config's ids can be wrong, so they count only if the tokenizer agrees that they are special.
-        named = checkpoint.token_ids("eos_token_id") & tokenizer.special_ids
-        spelt = map(tokenizer.added_id, self.config.special_tokens)
-        return frozenset(token for token in (*named, *spelt, tokenizer.eos_id) if token is not None)
 
     # Facts about the model. All but `engine_occupancy` load it.
 
@@ -412,7 +280,8 @@ class LLM:
         )
 
     def create_layout(self, checkpoint: Checkpoint, tokenizer: Tokenizer) -> Layout:
-        known = (tokenizer.bos_id, tokenizer.eos_id, *sorted(self._stop_ids(checkpoint, tokenizer)), 0)
+        stop_ids = assembly.find_stop_ids(self.config, checkpoint, tokenizer)
+        known = (tokenizer.bos_id, tokenizer.eos_id, *sorted(stop_ids), 0)
         start = next(token for token in known if token is not None)
         if checkpoint.config.get("is_encoder_decoder"):
             return EncoderLayout(tokenizer, min(checkpoint.token_ids("decoder_start_token_id"), default=start))

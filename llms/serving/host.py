@@ -15,7 +15,8 @@ from typing import NoReturn
 from configs.errors import TabstopError, UnavailableError
 from configs.server_config import ServerConfig
 from configs.settings import Settings
-from llms.base import LLM, ModelFacts
+from llms.assembly import ModelFacts
+from llms.base import LLM
 from llms.prompts import formats
 from llms.serving.event_loop import Threads
 from llms.serving.keys import Key

@@ -116,8 +116,7 @@ def _processes(model: ServedModel, device: str) -> int:
 
 
 def _draft_caches(model: ServedModel) -> float:
-    settings = model.llm.settings
-    return DRAFT_CACHE_SHARE if settings.draft_model and settings.speculation else 0
+    return DRAFT_CACHE_SHARE if model.draft_name else 0
 
 
 def _weights(model: ServedModel, device: str) -> dict[ServedModel, int]:

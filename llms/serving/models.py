@@ -148,7 +148,8 @@ class ServedModel:
     @property
     def draft_name(self) -> str | None:
         settings = self.llm.settings
-        return self.draft.name if self.draft else settings.draft_model if settings.speculation else None
+        drafts = settings.speculation and self.card.purpose == "generate"
+        return self.draft.name if self.draft else settings.draft_model if drafts else None
 
     @property
     def stored_draft(self) -> dict[str, str]:
@@ -210,7 +211,7 @@ class Catalogue:
 
     def _draft_of(self, model: ServedModel) -> ServedModel | None:
         """A served model wins, by any of its names, so that its weights are loaded only once."""
-        if not (name := model.llm.settings.separate_draft_model):
+        if model.card.purpose != "generate" or not (name := model.llm.settings.separate_draft_model):
             return None
         if (served := self._by_name.get(plain_name(name))) and served is not model:
             return served

@@ -123,6 +123,12 @@ def test_an_encoder_takes_its_turn_under_the_memory_budget(embedder, reranker):
         wait_until(lambda: not loaded(client))
 
 
+def test_settings_for_the_code_model_leave_an_encoder_beside_it_alone(embedder, tiny):
+    with serving_all(tiny("qwen2"), embedder, precision="int8", draft_model=str(tiny("qwen2"))) as client:
+        assert_close(client.ok("/api/embeddings", prompt="a")["embedding"], oracle(embedder).encode("a"))
+        assert [each["draft_model"] for each in client.get("/v1/models").json()["data"]] == ["qwen2", None]
+
+
 def test_a_decoders_embeddings_reuse_only_their_own_clients_cache(tmp_path):
     body = json.dumps({"input": TEXTS[-1]})
     with serving_all(build_qwen_embedder(tmp_path / "qwen")) as client:

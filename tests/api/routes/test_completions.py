@@ -75,7 +75,7 @@ def test_a_malformed_body_gets_400(api, content):
 
 
 def test_unknown_paths_and_methods_get_openais_error_shape(api):
-    api.refused("/v1/embeddings", 404)
+    api.refused("/v1/moderations", 404)
     api.refused("/v1/models", 405)
 
 

@@ -156,7 +156,7 @@ def test_an_empty_request_loads_the_model_or_unloads_it(client):
         ("POST", "/api/pull", {"model": "other"}, "tabstop import MODEL"),
         ("POST", "/api/create", {"model": "other"}, "--name NAME"),
         ("DELETE", "/api/delete", {"model": "coder"}, "tabstop remove MODEL"),
-        ("POST", "/api/embed", {"input": "a"}, "no embeddings"),
+        ("POST", "/api/embed", {"input": "a"}, "cannot make embeddings; no model here can"),
         ("POST", "/api/generate", {"prompt": "a", "format": {"type": "strng"}}, "strng"),
         ("POST", "/api/generate", {"prompt": "a", "options": {"n": 2}}, "one reply"),
         ("POST", "/api/chat", {"messages": [HELLO[0] | {"images": ["AA=="]}]}, "images"),
