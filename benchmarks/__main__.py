@@ -8,14 +8,14 @@ from pathlib import Path
 
 import click
 
-from benchmarks import chart, comparison, constrained, loading, sharing, suites
+from benchmarks import chart, comparison, constrained, embeddings, loading, sharing, suites
 from benchmarks.comparison import Comparison
 from tests.support import PROJECT
 from tests.support.models import standin
 
 _AGAINST_PEER = ["cold", "decode", "busy", "team", "typing", "long"]
 _WAITS = ("start", "typist", "rewrite", "ngrams")
-_OTHERS = ("repeat", "score", "flan", "constrained", "contention", "limits", "loading")
+_OTHERS = ("repeat", "score", "flan", "constrained", "embeddings", "contention", "limits", "loading")
 _PARTS = ("q4", "iq4", "q8", "experts", "hybrid", *_WAITS, *_AGAINST_PEER, *_OTHERS)
 
 
@@ -76,8 +76,9 @@ def main(parts: tuple[str, ...], rounds: int, precisions: tuple[str, ...], chart
             chart_path.write_text(chart.draw(headline), encoding="utf-8")
         for result in (each for precision in precisions for each in _comparisons(parts, precision, rounds)):
             print(result.row, flush=True)
-        for result in constrained.compare(rounds) if "constrained" in parts else ():
-            print(result.row, flush=True)
+        for name, compare in (("constrained", constrained.compare), ("embeddings", embeddings.compare)):
+            for result in compare(rounds) if name in parts else ():
+                print(result.row, flush=True)
         for note in itertools.chain(notes, _notes(parts, precisions, rounds)):
             print(note, flush=True)
 
