@@ -88,7 +88,9 @@ def print_status(server: Remote) -> None:
     for place, model in enumerate(models):
         roles = [role for role, has in (("completion", place == 0), ("chat", model["chat_default"])) if has]
         click.echo(f"\n{click.style(model['id'], bold=True)}")
-        if roles:
+        if (purpose := model.get("purpose", "generate")) != "generate":
+            click.echo(f"  purpose  {purpose}")
+        elif roles:
             click.echo(f"  default  for {' and '.join(roles)}")
         if loaded := running.get(model["id"]):
             size, device = rich.filesize.decimal(loaded["size"]), "a GPU" if loaded["size_vram"] else "the CPU"

@@ -15,7 +15,10 @@ export async function connect() {
     const paths = ["v1/models", "openapi.json", "playground/defaults.json"];
     const [models, description, defaults] = await Promise.all(paths.map((path) => fetchJson(path)));
     const body = description.paths["/v1/completions"].post.requestBody.content["application/json"].schema;
-    Object.assign(connection, { models: models.data, schemas: body.properties, defaults });
+    // If no model writes text, the others stay in the menu, and the server's refusal says what to do.
+    const writers = models.data.filter((model) => model.purpose === "generate");
+    Object.assign(connection, { models: writers.length ? writers : models.data });
+    Object.assign(connection, { schemas: body.properties, defaults });
     Object.assign(connection, { problem: "", needsKey: false });
     announce("connected");
   } catch (error) {
