@@ -20,6 +20,7 @@ from tests.support import PROJECT, extras, servers
 from tests.support.models import standin
 
 PAGES = {path.name: path.read_text() for path in (PROJECT / "README.md", *sorted((PROJECT / "docs").glob("*.md")))}
+FOR_SEARCH = ("sentence-transformers/all-MiniLM-L6-v2", "cross-encoder/ms-marco-MiniLM-L6-v2")
 FENCE = re.compile(r"(?ms)^```(\w*)\n(.*?)^```$")
 
 
@@ -69,7 +70,7 @@ def test_a_config_file_is_accepted(text, tmp_path):
 
 @pytest.fixture(scope="module")
 def running():
-    with servers.tabstop(standin("qwen-coder"), SMOLLM2, "--precision", "int8") as server:
+    with servers.tabstop(standin("qwen-coder"), SMOLLM2, *FOR_SEARCH, "--precision", "int8") as server:
         yield server
 
 
@@ -80,8 +81,11 @@ def at(server, text):
 @pytest.mark.full
 @pytest.mark.parametrize("text", blocks("bash", having="curl "))
 def test_a_curl_command_gets_a_reply(running, text):
-    (choice,) = json.loads(extras.run(*shlex.split(at(running, text)), "--fail", "--noproxy", "*"))["choices"]
-    assert choice["finish_reason"] in ("stop", "length")
+    reply = json.loads(extras.run(*shlex.split(at(running, text)), "--fail", "--noproxy", "*"))
+    if "/embeddings" in text or "/rerank" in text:
+        assert sorted(each["index"] for each in reply["data"]) == [0, 1]
+    else:
+        assert [each["finish_reason"] for each in reply["choices"]] in (["stop"], ["length"])
 
 
 @pytest.mark.full
