@@ -18,6 +18,7 @@ from tests.support.forcing import force_next
 
 PORT = 3000
 CONTEXT_LENGTH = 131072
+SIDE_REPLY = "A title or a summary"
 
 
 def call(name, /, **arguments):
@@ -79,8 +80,10 @@ class Puppet(Qwen2):
         folder = Path(os.environ["AGENT_FOLDER"])
         replies = json.loads((folder / "plan.json").read_text())["replies"]
         results = sum(each["role"] == "tool" for each in request.messages)
-        reply = replies[min(results, len(replies) - 1)] if request.chat.tools else "A title"
-        is_recorded = not request.chat.tools
+        # Claude Code keeps its tools when it asks for a summary.
+        is_side_request = not request.chat.tools or "TEXT ONLY" in request.messages[-1]["content"]
+        reply = SIDE_REPLY if is_side_request else replies[min(results, len(replies) - 1)]
+        is_recorded = is_side_request
 
         def write(input_ids, scores):
             nonlocal is_recorded
