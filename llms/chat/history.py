@@ -85,6 +85,13 @@ def with_short_ids(messages: Sequence[Json]) -> Iterator[Json]:
         yield message
 
 
+def with_users_messages_joined(messages: Sequence[Json]) -> Iterator[Json]:
+    """For a template that insists that roles alternate. Codex opens each conversation with two of the user's."""
+    for role, group in itertools.groupby(messages, lambda each: each["role"]):
+        run = list(group)
+        yield from [{**run[0], "content": "\n\n".join(each["content"] for each in run)}] if role == "user" else run
+
+
 def without_billing_header(messages: Sequence[Json]) -> list[Json]:
     """Claude Code opens its system prompt with a line for Anthropic's accounts, which has a hash that changes."""
     return [

@@ -95,6 +95,8 @@ class ChatTemplate:
         if self.call_format.is_one_a_turn:
             messages = list(history.with_one_call_in_each(messages))
         messages = history.with_results_matched(self._with_system_messages_shown(messages))
+        if self._needs_alternating_roles:
+            messages = list(history.with_users_messages_joined(messages))
         if tools or any(each["role"] == "tool" or "tool_calls" in each for each in messages):
             if not self._own_call_format:
                 messages, tools = as_plain_messages(messages, tools), ()
@@ -121,6 +123,10 @@ class ChatTemplate:
         if self._shows(*roles) or not self._shows("user"):
             return list
         return history.with_one_system_message if self._shows("system", "user") else history.without_system_messages
+
+    @functools.cached_property
+    def _needs_alternating_roles(self) -> bool:
+        return self._shows("user") and not self._shows("user", "user")
 
     @functools.cached_property
     def _takes_bare_tools(self) -> bool:

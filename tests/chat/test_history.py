@@ -109,3 +109,9 @@ def test_a_note_stands_for_an_image_in_a_result_but_not_in_a_question(speaking):
         assert "\n[An image was left out" in llm.prompt
         error = client.refused("/v1/chat/completions", messages=[{"role": "user", "content": parts}])
         assert error["param"] == "messages[0].content[1].type"
+
+
+def test_the_users_messages_in_a_row_are_joined_only_for_a_template_that_refuses_them(speaking):
+    strict = "{% if messages[1:2] and messages[1].role == 'user' %}{{ raise_exception('Alternate!') }}{% endif %}"
+    assert prompt_of(speaking(strict + PLAIN, ""), HELLO * 2) == "[user]Hello\n\nHello"
+    assert prompt_of(speaking(PLAIN, ""), HELLO * 2) == "[user]Hello[user]Hello"
