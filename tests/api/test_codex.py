@@ -1,6 +1,7 @@
 """The real Codex, with the manual's settings, against forced replies."""
 
 import re
+import shlex
 
 import pytest
 
@@ -27,10 +28,20 @@ def test_codex_reads_a_file_edits_it_and_finishes(tmp_path, codex):
     replies = [
         "<think>Read it first.</think>I will look.\n" + agents.call("exec_command", cmd="cat greet.py"),
         agents.call("exec_command", cmd=f"apply_patch <<'END'\n{PATCH}\nEND"),
+        agents.call("goals__get_goal"),
         "The typo is gone.",
     ]
     run = agents.run(tmp_path, [*codex, "Fix the typo in greet.py."], replies)
     assert (tmp_path / "project" / "greet.py").read_text() == "print('Hello, wörld')\n", run.output
     assert "The typo is gone." in run.output
-    assert ["Helo, wörld" in each.prompt for each in run.turns] == [False, True, True]
+    assert ["Helo, wörld" in each.prompt for each in run.turns] == [False, True, True, True]
+    assert '{"goal":null' in run.turns[-1].prompt, "A tool in a namespace was not run."
     run.assert_prefix_was_cached()
+
+
+def test_codex_compacts_its_history_after_an_overflow(tmp_path, codex):
+    (tmp_path / "project" / "long.txt").write_text("0123456789\n" * 2000)
+    replies = [agents.call("exec_command", cmd="cat long.txt && rm long.txt"), "It is gone."]
+    twice = f"{shlex.join([*codex, 'Read long.txt.'])}; {shlex.join([*codex, 'resume', '--last', 'Go on.'])}"
+    run = agents.run(tmp_path, ["sh", "-c", twice], replies, context_length=20000)
+    assert re.search("ran out of room.*compacted.*It is gone", run.output, re.DOTALL), run.output

@@ -84,3 +84,20 @@ def test_a_slow_stream_gets_its_headers_and_then_empty_chunks(tiny, monkeypatch,
     assert list(map(text_of, early)) == [""] * 4
     assert early[-1].keys() == next(filter(text_of, rest)).keys()
     assert "".join(map(text_of, rest)) == "zzz"
+
+
+def test_a_slow_response_is_kept_alive_by_events_and_ends_when_its_client_leaves(tiny, monkeypatch):
+    monkeypatch.setattr(generation, "KEEP_ALIVE_SECONDS", 0.01)
+    may_write = threading.Event()
+    with guarded(tiny) as client, listening(client.app) as (_, (host, port)):
+        client.llm.logits_processors = lambda _: [lambda _, scores: may_write.wait() and scores]
+        try:
+            with httpx.stream(
+                "POST", f"http://{host}:{port}/v1/responses", json={"input": "a", "stream": True}
+            ) as sent:
+                names = (line for line in sent.iter_lines() if line.startswith("event: "))
+                early = [next(names) for _ in range(5)]
+            wait_until(lambda: metric(client, "requests_total", route="/v1/responses", outcome="cancelled") == 1)
+        finally:
+            may_write.set()
+    assert early == ["event: response.created"] + ["event: response.in_progress"] * 4

@@ -15,6 +15,7 @@ MARKED = "<fim_prefix>a = <fim_suffix>\n<fim_middle>"
 PLAIN_REQUESTS = {
     "/v1/completions": {"prompt": "a"},
     "/v1/chat/completions": {"messages": HELLO},
+    "/v1/responses": {"input": "a"},
     "/generate": {"inputs": "a"},
     "/tokenize": {"prompt": "a"},
     "/detokenize": {"tokens": [1]},
