@@ -77,3 +77,11 @@ def test_a_result_outlives_a_reload_and_a_wrong_option(user, script):
     expect(user.notice).to_contain_text("Correct max_tokens")
     user.touch(user.page.locator(".token").first)
     expect(user.page.locator("#alternatives .chosen")).to_contain_text("4")
+
+    user.set_options(max_tokens="")
+    script.say("First one thing, and then quite another.", hold_after=20)
+    user.push("Complete")
+    expect(user.field("Completion")).to_contain_text("First")
+    user.page.reload()
+    expect(user.field("Completion")).to_contain_text("First")
+    expect(user.page.locator("#completion-mark")).to_contain_text("Interrupted")

@@ -54,11 +54,11 @@ async function answer(turn) {
     asked.earlierState = null;
     update(turn, reply);
   });
-  // A turn that was interrupted or put aside has been finished already.
+  // A turn that was put aside has been finished already.
   if (queue.get(turn) !== asked) return;
   finish(turn, end, problem);
   // Stop means the questions that wait, too.
-  if (end === "cancelled") finishAll(end);
+  if (end === "cancelled" || end === "interrupted") finishAll(end);
 }
 
 function finish(turn, state, problem = "") {
@@ -140,8 +140,6 @@ export function startChat() {
   for (const id of ["message", "schema", "use-schema"]) keepField($(id));
   previousTurns = load("previous-turns", []);
   show(load("turns", []));
-  // Leaving the page cuts the request, which would pass for the server's failure.
-  addEventListener("pagehide", () => finishAll("interrupted"));
   $("chat-form").addEventListener("submit", (event) => {
     event.preventDefault();
     send();

@@ -37,7 +37,7 @@ function explain({ message, param, code }, { messages, response_format }) {
   return { message: `${message} ${advice}`, param };
 }
 
-// Calls `onChoice` with each streamed piece. The result's `end` is the finish reason, "cancelled" or "failed".
+// Calls `onChoice` with each streamed piece. The result's `end` is the finish reason, or a key of MARKS.
 export async function generate(view, fields, onChoice) {
   view.stop();
   const controller = (view.running = new AbortController());
@@ -51,7 +51,7 @@ export async function generate(view, fields, onChoice) {
     return { end: await stream(view, body, controller.signal, onChoice) };
   } catch (error) {
     const isLost = !controller.signal.aborted && (await concernsConnection(error));
-    if (controller.signal.aborted) return { end: "cancelled" };
+    if (controller.signal.aborted) return { end: controller.signal.reason };
     if (isLost) {
       view.clearFailure();
       loseConnection(error);

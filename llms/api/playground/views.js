@@ -30,8 +30,9 @@ class View {
     announce("failure");
   }
 
-  stop() {
-    this.running?.abort();
+  // `end` is how the request is then said to have ended.
+  stop(end = "cancelled") {
+    this.running?.abort(end);
   }
 }
 
@@ -57,6 +58,8 @@ function show(chosen) {
 export function startViews() {
   Object.values(views).forEach((view, index, all) => {
     view.tab.addEventListener("click", () => show(view));
+    // Leaving the page cuts the request, which would pass for the server's failure.
+    addEventListener("beforeunload", () => view.stop("interrupted"));
     view.tab.addEventListener("keydown", ({ key }) => {
       const step = { ArrowLeft: -1, ArrowRight: 1 }[key];
       if (!step) return;
