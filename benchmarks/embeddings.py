@@ -15,6 +15,7 @@ from llms.backends import resources
 from tests.support import servers
 
 _MODEL = "sentence-transformers/all-MiniLM-L6-v2"
+_MOST_TOKENS = 256
 
 
 def compare(rounds: int, count: int = 256) -> Iterator[Comparison]:
@@ -31,7 +32,7 @@ def compare(rounds: int, count: int = 256) -> Iterator[Comparison]:
         draw, texts, tokens = random.Random(number), list[str](), 0
         while len(texts) < count:
             text = workloads.passage(draw.randrange(10_000), draw.randint(40, 1100))
-            if (length := len(peer.tokenizer.encode(text, verbose=False))) <= peer.max_seq_length:
+            if (length := len(peer.tokenizer.encode(text, verbose=False))) <= _MOST_TOKENS:
                 texts.append(text)
                 tokens += length
         return texts, tokens

@@ -188,7 +188,8 @@ def _create_draft_backend(llm: Loadable, tokenizer: Tokenizer, devices: SharedDe
     own.config = own.config_for_stored(stored, checkpoint)
     drafts.require_same_vocabulary(tokenizer, own.create_tokenizer(checkpoint), name)
     with contextlib.ExitStack() as on_failure:
-        on_failure.callback((backend := own.create_backend(checkpoint)).close)
+        backend: Backend = own.create_backend(checkpoint)
+        on_failure.callback(backend.close)
         drafts.require_rewindable(backend, checkpoint, name)
         on_failure.pop_all()
     return backend

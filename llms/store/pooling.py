@@ -44,7 +44,7 @@ def config_additions(source: Source) -> dict[str, Any]:
 
 def copy_dense_layers(source: Source, folder: Path) -> None:
     """Stores the layers that follow the pooling, as `pooling.N.weight` for step N."""
-    tensors = {}
+    tensors: dict[str, Any] = {}
     for step, module in enumerate(_modules(source)[2:]):
         if module.kind == "Dense":
             found = (source.find(f"{module.folder}/{name}") for name in ("model.safetensors", "pytorch_model.bin"))

@@ -179,6 +179,19 @@ def test_a_bento_holds_its_model_and_serves_offline_in_an_empty_home(from_wheel,
 
 
 @pytest.mark.full
+def test_a_bento_embeds_offline_with_its_models_dense_layer(from_wheel, tmp_path):
+    from tests.embedding.conftest import build_embedder, modules, oracle
+
+    folder = build_embedder(tmp_path / "source", after=[modules.Dense(32, 8)])
+    expected, bentoml = oracle(folder).encode("def area").tolist(), [from_wheel / "python", "-P", "-m", "bentoml"]
+    env = {"BENTOML_HOME": str(tmp_path / "home"), "HF_HUB_OFFLINE": "1", "PYTHONPATH": ""}
+    tag = extras.run(from_wheel / "tabstop", "build", folder, cwd=tmp_path, env=os.environ | env).strip()
+    shutil.rmtree(tmp_path / "source")
+    with servers.Server([*bentoml, "serve", tag, "--host", "127.0.0.1"], env, cwd=tmp_path) as server:
+        assert server.post("/api/embeddings", {"prompt": "def area"})["embedding"] == pytest.approx(expected, abs=1e-4)
+
+
+@pytest.mark.full
 def test_a_bento_holds_several_models_each_with_its_own_settings(from_wheel, elsewhere, tiny, tmp_path):
     (elsewhere / "tabstop.toml").write_text(
         f'[[models]]\nmodel = "my-model"\n[[models]]\nmodel = "{tiny("llama")}"\nname = "big"\ncontext_length = 64\n'
