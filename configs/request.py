@@ -52,6 +52,8 @@ class Editor:
     """Other files that the client sent, oldest first."""
     passages: tuple[Passage, ...] = ()
     """Retrieved passages, the best first. As many as fit are shown to the model."""
+    keeps_passages: bool = False
+    """The client has had these passages before, and dropping one that it has typed since would void the KV cache."""
     block: Block | None = None
     line_time_limit: float | None = None
     """Seconds of writing after which the next line break ends the suggestion."""

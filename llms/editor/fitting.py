@@ -23,8 +23,6 @@ ANCHOR_LINES = 8
 ANCHOR_LAG = 80
 # For each lag of a cut, the tokens that are set aside for what has not settled. A smaller budget takes a shorter lag.
 _CUT_LAGS = {288: 192, 144: 96}
-# Dropping a passage that the prefix repeats voids everything too.
-_REPEAT_LAG = max(_CUT_LAGS)
 
 # Text beyond this many characters a token of budget is never tokenised, so a huge file costs no more than a long one.
 _CHARACTERS_PER_TOKEN = 8
@@ -55,7 +53,7 @@ class Fitter:
         # The files come first in a prompt, so their share may not depend on the text at the cursor.
         path, repository = editor.path[-budget // 16 :], editor.repository[-budget // 16 :]
         files, spent = self._newest_files(editor.files, budget // 4)
-        passages = self._passages_that_fit(prefix, suffix, editor, budget, ahead)
+        passages = self._passages_that_fit(editor, budget)
         spent += sum(map(self._cost, passages))
         budget = max(2, budget - spent - self._count(path + repository) - 2 * _MARKER_TOKENS)
 
@@ -68,15 +66,10 @@ class Fitter:
         shown = Editor(path=path, repository=repository, files=files, passages=passages)
         return Excerpt(short_prefix, short_suffix, shown, truncated)
 
-    def _passages_that_fit(
-        self, prefix: str, suffix: str, editor: Editor, budget: int, ahead: int
-    ) -> tuple[Passage, ...]:
-        """The best of the editor's passages, without those whose text the prompt shows anyway."""
+    def _passages_that_fit(self, editor: Editor, budget: int) -> tuple[Passage, ...]:
         room = budget * 3 // 8 if editor.files else budget // 2
-        near = budget // 2 * _FEW_CHARACTERS_PER_TOKEN
-        shown = prefix[: _end_of_repeats(prefix, ahead)][-near:] + suffix.partition("\n")[2][: near // 4]
         kept, misfits = [], 0
-        for passage in (each for each in editor.passages if each.text not in shown):
+        for passage in editor.passages:
             if (cost := self._cost(passage)) <= room:
                 kept.append(passage)
                 room -= cost
@@ -138,6 +131,13 @@ class Fitter:
         return len(self.tokenizer.encode(text)) if text else 0
 
 
+def without_repeats(passages: Iterable[Passage], prefix: str, suffix: str, budget: int) -> tuple[Passage, ...]:
+    """Leaves out the passages whose text is so near the cursor that the prompt shows it anyway."""
+    near = budget // 2 * _FEW_CHARACTERS_PER_TOKEN
+    shown = prefix[: prefix.rfind("\n") + 1][-near:] + suffix.partition("\n")[2][: near // 4]
+    return tuple(each for each in passages if each.text not in shown)
+
+
 def _steady_cut(text: str, token_starts: list[int], towards: int) -> int:
     """A line's start within the range of these tokens, or else the nearest on the way `towards` what is kept.
 
@@ -167,18 +167,9 @@ def turning_points(prefix: str) -> list[int]:
     return sorted({lag - distance for lag in lags for distance in distances if distance < lag})
 
 
-def _end_of_repeats(prefix: str, ahead: int = 0) -> int:
-    """A passage is dropped if the prefix has it before this place. A file's first lines count at once."""
-    return max(_steady_line(prefix, _REPEAT_LAG - ahead), prefix.rfind("\n", 0, _REPEAT_LAG) + 1)
-
-
 def anchor(prefix: str, ahead: int = 0) -> int:
-    return _steady_line(prefix, ANCHOR_LAG - ahead)
-
-
-def _steady_line(prefix: str, lag: int) -> int:
     """The start of one of the last few settled lines, chosen by the text that precedes each."""
-    starts = [_settled_end(prefix, lag)]
+    starts = [_settled_end(prefix, ANCHOR_LAG - ahead)]
     while len(starts) <= ANCHOR_LINES and starts[-1] > 0:
         starts.append(prefix.rfind("\n", 0, starts[-1] - 1) + 1)
     # Two lines at most, so that a client's own sliding window cannot change a hash.

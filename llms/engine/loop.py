@@ -197,9 +197,9 @@ class Engine:
         return any(job.task.priority is not Priority.IDLE for job in self._jobs.values())
 
     def _step(self) -> None:
-        if self._idle_prefill and not self._jobs:
-            self._start_idle_prefill()
         is_busy, now = self._is_busy, time.monotonic()
+        if self._idle_prefill and not is_busy and (self._idle_job is None or self._idle_job.done):
+            self._start_idle_prefill()
         for job in self._jobs.values():
             if job.cancelled:
                 job.close()

@@ -109,7 +109,8 @@ class Scheduler:
                 batch = self._share(normal, self._budget)
                 riders, room = keystrokes, self._budget
             case Priority.IDLE:
-                batch = self._share(ready[Priority.IDLE], self._idle_step)
+                # Half a prompt saves a typist little, so one is finished at a time. The newest is needed soonest.
+                batch = self._share([max(ready[Priority.IDLE], key=arrival)], self._idle_step)
                 riders, room = [], 0
         size = _size(batch)
         self._policy.charge(chosen, max(size, self._smallest_step) / self._backend.step_tokens, ready)

@@ -34,6 +34,8 @@ class Place:
     """What the search gives now."""
     cached_from: Passages
     """The result of the search that `cached` came from."""
+    was_shown: bool = False
+    """The server has had `cached`, and must now show it as it is."""
 
     def is_near(self, lines: frozenset[str]) -> bool:
         return self.lines is None or 2 * len(self.lines & lines) >= max(len(self.lines), len(lines))
@@ -70,7 +72,7 @@ class SteadyPassages:
 
         async def take_over(better: Passages) -> None:
             if (shown := await prefill(better)) is not None:
-                place.cached, place.cached_from = shown, better
+                place.cached, place.cached_from, place.was_shown = shown, better, True
             self._warm_up = None
 
         if place.best != place.cached_from and not self._warm_up:

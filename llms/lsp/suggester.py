@@ -133,9 +133,9 @@ class Suggester:
 
     async def _infill(self, place: Place, body: Mapping[str, Any]) -> list[Guess]:
         sent = place.cached
-        guesses, shown = await self._connection.infill(body, sent)
+        guesses, shown = await self._connection.infill({**body, "keep_passages": place.was_shown}, sent)
         if place.cached is sent:  # better ones may have taken over meanwhile
-            place.cached = shown
+            place.cached, place.was_shown = shown, True
         return guesses
 
     async def _prefill_in_pauses(self, body: Mapping[str, Any], passages: Passages) -> Passages | None:

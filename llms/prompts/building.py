@@ -81,23 +81,25 @@ class PromptBuilder:
         budget = min(self.editor_context, self.context_length * 3 // 4)
         if options.truncation_length:
             budget = min(budget, limits.prompt_room(options, self.context_length))
-        found = self._search.near_cursor(request, editor)
-        editors = (attrs.evolve(editor, passages=passages) for passages in found)
-        candidates = ((each, self._anchored(request, self._fit(request, each, budget))) for each in editors)
-        freshest = next(candidates)
-        chosen, prompt = self._search.prefer_cached(request, freshest, candidates)
+
+        def build(showing: Editor) -> Prompt:
+            return self._anchored(request, self._fit(request, showing, budget))
+
+        freshest, chosen = self._search.choose(request, editor, budget, self._shown_suffix(request), build)
 
         def next_prompts() -> Iterator[Task | None]:
-            yield from self._next_prompts(request, chosen, budget)
-            if chosen is not freshest[0]:
-                yield _idle_prefill(request, freshest[1].ids)
-                yield from self._next_prompts(request, freshest[0], budget)
+            yield from self._next_prompts(request, chosen.editor, budget)
+            if chosen is not freshest:
+                yield _idle_prefill(request, freshest.prompt.ids)
+                yield from self._next_prompts(request, freshest.editor, budget)
 
-        return attrs.evolve(prompt, next_prompts=next_prompts)
+        return attrs.evolve(chosen.prompt, next_prompts=next_prompts)
 
     def _fit(self, request: Request, editor: Editor, budget: int, ahead: int = 0) -> Excerpt:
-        suffix = request.suffix if self.layout.shows_suffix(request) else None
-        return self._fitter.fit(str(request.prompt), suffix or "", editor, budget, ahead)
+        return self._fitter.fit(str(request.prompt), self._shown_suffix(request), editor, budget, ahead)
+
+    def _shown_suffix(self, request: Request) -> str:
+        return request.suffix if request.suffix and self.layout.shows_suffix(request) else ""
 
     def _next_prompts(self, request: Request, editor: Editor, budget: int) -> Iterator[Task | None]:
         """Yields the prompts that more typing will lead to, once a cut or the anchor has moved, or else None."""
@@ -106,7 +108,7 @@ class PromptBuilder:
             excerpt = self._fit(request, editor, budget, ahead)
             # Further ahead, the anchor depends on lines that are still to be typed.
             knows_anchor = ahead <= fitting.ANCHOR_LAG
-            cut = len(excerpt.prefix), excerpt.editor
+            cut = len(excerpt.prefix)
             whole = cut, len(excerpt.suffix), fitting.anchor(excerpt.prefix, ahead)
             is_new = bool(seen) and (whole if knows_anchor else cut) not in seen
             seen |= {cut, whole}

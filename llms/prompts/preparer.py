@@ -87,6 +87,7 @@ class Preparer:
         turn = chat.expected_turn(request, self._tokenizer)
         grammar = self._grammar(request, turn, prompt)
         text_starts_at = len(prompt.ids) if echo_from is None else echo_from
+        priority = _priority(request, is_from_editor=request.editor is not None or unchanged is not None)
         return Task(
             prompt=prompt.ids,
             encoder_ids=prompt.encoder_ids,
@@ -113,12 +114,12 @@ class Preparer:
             echo_from=echo_from,
             first_offset=self._first_offset(sent),
             starts_text=not (prompt.taken_back or grammar) and text_starts_at <= prompt.lead,
-            priority=_priority(request, is_from_editor=request.editor is not None or unchanged is not None),
+            priority=priority,
             owner=request.owner,
             speculation=self._settings.speculation,
             prediction=self._prediction(request, prompt, unchanged),
             reports_prediction=request.prediction is not None,
-            next_prompts=prompt.next_prompts if self._settings.idle_prefill else None,
+            next_prompts=prompt.next_prompts if self._settings.idle_prefill and priority is not Priority.IDLE else None,
             filters=functools.partial(self._filters, request, prompt, turn, hooks, is_constrained=grammar is not None),
             hooks=self._score_hooks(request, hooks),
         )

@@ -261,6 +261,16 @@ def test_idle_work_runs_in_short_steps_only_while_nothing_else_waits_and_gives_u
     assert idle.rows <= 600 + 320  # only what the other request displaced is prefilled again
 
 
+def test_the_newest_idle_prompt_is_finished_before_an_older_one_goes_on():
+    simulation = Simulation(pages=80)
+    older = simulation.send(Call(600, 1, priority=Priority.IDLE))
+    simulation.step()
+    newer = simulation.send(Call(300, 1, priority=Priority.IDLE))
+    while newer.ended is None:
+        assert set(simulation.step()) == {newer}
+    simulation.finish(older)
+
+
 @pytest.mark.full
 @pytest.mark.parametrize(("length", "reply", "pages"), [(4065, 31, 256), (500, 300, 100)])
 def test_choices_that_barely_fit_the_cache_finish_without_thrashing(length, reply, pages):

@@ -88,9 +88,11 @@ def test_passages_stay_until_better_ones_have_been_prefilled(root, recorder):
         wait_until(lambda: recorder.posts)
         assert DEFINITION in (first := press(above))
         assert [press(f"{above}volume_of_cone(1)\n{typed}") for typed in ("", "a", "ab")] == [first] * 3
+        assert keystrokes(recorder)[-1]["keep_passages"]
         (warm_up,) = wait_until(lambda: [post for post in recorder.posts if "volume_of_cone" in str(post["passages"])])
         assert (warm_up["max_tokens"], warm_up["idle"]) == (0, True)
         assert "volume_of_cone" in press("volume_of_cone(1)\n" * 2)  # a jump gets its own at once
+        assert not keystrokes(recorder)[-1]["keep_passages"]
         recorder.may_idle.set()
         wait_until(lambda: "volume_of_cone" in press(f"{above}volume_of_cone(1)\nabc"))
 

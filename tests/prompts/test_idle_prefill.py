@@ -2,11 +2,14 @@
 
 import argparse
 import functools
+import time
 from pathlib import Path
 
 import pytest
 import tokenizers
 
+from configs.generation import GenerationOptions
+from configs.request import Priority, Request
 from llms import LLM
 from llms.engine.task import join_events
 from tests.support import checkpoints, models
@@ -23,19 +26,19 @@ def folder(tmp_path_factory):
     )
 
 
-def rest(llm):
+def rest(llm, others):
     engine = llm._loaded.engine
-    wait_until(lambda: not (engine._jobs or engine._arrivals or engine._idle_prefill))
+    wait_until(lambda: len(engine._jobs) == others and not (engine._arrivals or engine._idle_prefill))
 
 
-def type_lines(llm, first, count, **options):
+def type_lines(llm, first, count, others=0, **options):
     """For the start of each line but the first: the reply, and how many tokens it prefilled beyond the last line's."""
     for line in range(first, first + count):
         prefix, suffix = "".join(LINES[:line]), "".join(LINES[first + count :])
         (choice,) = join_events(list(llm.stream(prefix, suffix=suffix, max_tokens=2, temperature=0, **options)))
         typed = len(llm.tokenizer.encode("".join(LINES[line - 2 : line])))
         yield choice.written_ids, choice.usage.prompt_tokens - choice.usage.cached_tokens - typed
-        rest(llm)
+        rest(llm, others)
 
 
 @pytest.mark.parametrize(
@@ -58,3 +61,14 @@ def test_idle_work_stays_within_its_salt_and_ends(folder):
         list(type_lines(llm, 1400, 6, cache_salt="mine"))
         ((_, extra),) = type_lines(llm, 1405, 1, cache_salt="theirs")
     assert extra > 700
+
+
+@pytest.mark.full
+def test_a_typists_next_prompts_go_before_a_warm_up_that_is_never_finished(folder):
+    options = GenerationOptions(max_tokens=10**3, min_tokens=10**3)
+    endless = Request("x", options, priority=Priority.IDLE, stopping_criteria=(lambda *_: time.sleep(0.05),))
+    with LLM.from_pretrained(folder, editor_context=768) as llm:
+        (warm_up := llm.stream_request(endless)).start(lambda _: None)
+        _, extra = zip(*list(type_lines(llm, 1400, 25, others=1))[1:], strict=True)
+        warm_up.cancel()
+    assert max(extra) <= 2

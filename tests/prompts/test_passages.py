@@ -97,6 +97,12 @@ def test_a_clients_own_passages_replace_the_servers_and_stay_text(small):
     assert (reply["passages"], reply["prompt_token_ids"].count(middle)) == ([own], 1)
 
 
+def test_a_passage_that_the_prefix_repeats_is_left_out_unless_the_client_keeps_it(small):
+    own = {"path": "own.py", "text": "radius = 2\n", "line": 1}
+    body = {"input_prefix": f"radius = 2\n{PREFIX}", "passages": [own], **ASKED}
+    assert [small.ok("/infill", **body, keep_passages=keeps)["passages"] for keeps in (False, True)] == [[], [own]]
+
+
 def test_a_prompt_holds_no_passage_of_an_earlier_request(small):
     secret = {"path": "keys.py", "text": "SECRET = 1\n", "line": 1}
     small.ok("/infill", path="main.py", n_predict=0, passages=[secret])
@@ -135,6 +141,16 @@ def test_the_server_searches_at_the_cursor_and_typing_keeps_the_cache(real):
             expected = press(line, passages=at_cursor, cache_salt=f"own {line}")["passages"]
             assert press(line, cache_salt=f"newcomer {line}")["passages"] == expected
     assert press(at + 14)["passages"] == expected
+
+
+def test_a_typist_who_never_pauses_keeps_the_passages_that_are_cached(model):
+    lines = (REAL / "selector_events.py").read_text().splitlines(keepends=True)
+    with LLM.from_pretrained(model, repository=str(REAL), idle_prefill=False) as llm, serving(llm) as client:
+        llm.generate("a", suffix="", max_tokens=1)
+        windows = ("".join(lines[line - 200 : line]) for line in range(800, 820))
+        first, *later = (client.ok("/infill", input_prefix=each, **ASKED)["passages"] for each in windows)
+    assert first
+    assert later == [first] * 19
 
 
 def test_a_reply_ends_where_it_starts_a_file_that_it_was_shown(gpt2):

@@ -50,6 +50,7 @@ class InfillBody:
     path: str = field("", "The current file's path, relative to the repository.", high=MAX_PATH_LENGTH)
     input_extra: tuple[Chunk, ...] = field((), "Other files, oldest first.", high=1024)
     passages: tuple[OwnPassage, ...] = field((), "From the client's own index, the best first.", high=MAX_PASSAGES)
+    keep_passages: bool = field(False, "Show even those that the text near the cursor repeats, as they are cached.")
     n_indent: int = field(0, "End at the first later line that is indented less than this.", 0)
     t_max_predict_ms: float = field(0.0, "Once decoding has taken this long, end at the next line break.", -1)
     cache_prompt: bool = field(True, "False bypasses the prefix cache.")
@@ -76,6 +77,7 @@ def _requests(exchange: HTTPExchange[InfillBody]) -> list[Request]:
         path=body.path,
         files=tuple(File(chunk.filename, chunk.text) for chunk in body.input_extra),
         passages=tuple(Passage(each.path, each.text, each.line) for each in body.passages),
+        keeps_passages=body.keep_passages,
         block=Block(body.n_indent) if body.n_indent else None,
         line_time_limit=body.t_max_predict_ms / 1000 if body.t_max_predict_ms > 0 else None,
     )
