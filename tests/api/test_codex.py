@@ -1,7 +1,6 @@
 """The real Codex, with the manual's settings, against forced replies."""
 
 import re
-import shlex
 
 import pytest
 
@@ -39,9 +38,10 @@ def test_codex_reads_a_file_edits_it_and_finishes(tmp_path, codex):
     run.assert_prefix_was_cached()
 
 
-def test_codex_compacts_its_history_after_an_overflow(tmp_path, codex):
-    (tmp_path / "project" / "long.txt").write_text("0123456789\n" * 2000)
+def test_codex_compacts_a_history_that_overflows_even_the_request_for_its_summary(tmp_path, codex):
+    (tmp_path / "project" / "long.txt").write_text("7@3$9^5~1%" * 2000)
     replies = [agents.call("exec_command", cmd="cat long.txt && rm long.txt"), "It is gone."]
-    twice = f"{shlex.join([*codex, 'Read long.txt.'])}; {shlex.join([*codex, 'resume', '--last', 'Go on.'])}"
-    run = agents.run(tmp_path, ["sh", "-c", twice], replies, context_length=20000)
-    assert re.search("ran out of room.*compacted.*It is gone", run.output, re.DOTALL), run.output
+    command = [*codex, "--config", "model_context_window=17000", "Read long.txt."]
+    run = agents.run(tmp_path, command, replies, context_length=17000)
+    assert "maximum context length is 17000" in (tmp_path / "server.log").read_text()
+    assert re.search("compacted.*It is gone", run.output, re.DOTALL), run.output

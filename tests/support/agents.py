@@ -112,6 +112,7 @@ def _run_inside_namespace(folder):
             options = {"stdin": subprocess.DEVNULL, "stderr": subprocess.STDOUT, "timeout": 600}
             return subprocess.run(plan["command"], cwd=folder / "project", env=plan["env"], **options).returncode
         finally:
+            (folder / "server.log").write_text(server.log)
             print(server.log, file=sys.stderr)
 
 
