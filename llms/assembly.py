@@ -137,6 +137,7 @@ def load(llm: Loadable, devices: SharedDevices | None, keep_tokenizer: Callable[
         context_length=backend.context_length,
         editor_context=llm.settings.editor_context or (1536 if backend.device == "cpu" else 8192),
         embedding_width=backend.embedding_width,
+        is_hybrid=backend.state_count > 0,
         device=backend.device,
         passages=PassageSearch(repository, engine.cached_length),
     )

@@ -11,7 +11,7 @@ into the future, as the characters that will have been typed by then.
 import bisect
 import functools
 import zlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 
 import attrs
 
@@ -30,6 +30,7 @@ _HASHED_CHARACTERS = 48
 # What has not settled is charged in steps of this many tokens, so that typing seldom changes what is left for the rest.
 _LINE_STEP = 64
 _MARKER_TOKENS = 4
+_MOST_DELETED_LINES, _NEARLY_EMPTY_LINE = 3, 4
 # Code has at least about this many, so that much of it is sure to fit.
 _FEW_CHARACTERS_PER_TOKEN = 2
 _MOST_MISFITS = 3
@@ -165,6 +166,16 @@ def turning_points(prefix: str) -> list[int]:
     above = prefix[max(0, cursor_line - max(lags)) : cursor_line]
     distances = [distance for distance, character in enumerate(reversed(above)) if character == "\n"]
     return sorted({lag - distance for lag in lags for distance in distances if distance < lag})
+
+
+def at_line_ends_above(prefix: str) -> Iterator[str]:
+    """The prefix once the cursor's line is deleted, and then each nearly empty line before it."""
+    for _ in range(_MOST_DELETED_LINES):
+        if not (prefix := prefix.rpartition("\n")[0].removesuffix("\r")):
+            return
+        yield prefix
+        if len(prefix.rpartition("\n")[2].strip()) > _NEARLY_EMPTY_LINE:
+            return
 
 
 def anchor(prefix: str, ahead: int = 0) -> int:

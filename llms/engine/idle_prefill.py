@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable, Iterator
 
-from llms.engine.pages import PageCache
+from llms.engine.scheduler import Scheduler
 from llms.engine.task import Task
 
 _MOST_TYPISTS = 64
@@ -11,8 +11,8 @@ _MOST_TYPISTS = 64
 class IdlePrefill:
     """Keeps a list of prompts for each salt, from its latest keystroke. It is finite, so the work ends with typing."""
 
-    def __init__(self, cache: PageCache | None) -> None:
-        self._cache = cache
+    def __init__(self, scheduler: Scheduler) -> None:
+        self._scheduler, self._cache = scheduler, scheduler.cache
         self._lists: dict[Hashable, Iterator[Task | None]] = {}
 
     def __bool__(self) -> bool:
@@ -29,7 +29,6 @@ class IdlePrefill:
 
     def take(self) -> Task | None:
         """Builds the next typist's next prompt, which takes a few milliseconds, and gives it unless it is cached."""
-        assert self._cache
         salt, tasks = next(iter(self._lists.items()))
         try:
             task = next(tasks)
@@ -37,5 +36,9 @@ class IdlePrefill:
             del self._lists[salt]
             return None
         self._lists[salt] = self._lists.pop(salt)
-        is_missing = task and self._cache.match(salt, list(task.prompt), len(task.prompt))[1] < len(task.prompt)
-        return task if is_missing else None
+        return task if task and self._is_missing(salt, list(task.prompt)) else None
+
+    def _is_missing(self, salt: Hashable, tokens: list[int]) -> bool:
+        if snapshots := self._scheduler.snapshots:
+            return snapshots.expect(salt, tokens)
+        return self._scheduler.cached_length(salt, tokens) < len(tokens)

@@ -57,7 +57,7 @@ class Engine:
         self._loss: BackendLostError | None = None
         self._most_urgent = Priority.IDLE
         self._busy_at = 0.0
-        self._idle_prefill = IdlePrefill(self.scheduler.cache)
+        self._idle_prefill = IdlePrefill(self.scheduler)
         self._idle_job: Job | None = None
         self._launched: list[Work] = []
         """The step that the device is still running."""
@@ -89,8 +89,7 @@ class Engine:
 
     def cached_length(self, salt: Hashable, tokens: Sequence[int]) -> int:
         """How many of the first tokens are in the KV cache. Off the engine's thread it is only an estimate."""
-        cache = self.scheduler.cache
-        return cache.match(salt, list(tokens), len(tokens))[1] if cache else 0
+        return self.scheduler.cached_length(salt, list(tokens))
 
     def warm_up(self, prompt: Sequence[int], encoder_ids: Sequence[int] | None) -> None:
         """Runs one small request, so that whatever is compiled on first use is ready. Closes the engine if it fails."""

@@ -61,6 +61,16 @@ class Scheduler:
     def most_urgent(self) -> Priority:
         return min([each.priority for each in (*self.running, *self.waiting)], default=Priority.IDLE)
 
+    def cached_length(self, salt: Hashable, tokens: list[int]) -> int:
+        """How many of the first tokens need not be computed. Pages count only up to a snapshot or a whole window."""
+        if not self.cache:
+            return 0
+        pages, length = self.cache.match(salt, tokens, len(tokens))
+        if self.snapshots:
+            state = self.snapshots.last_within(salt, tokens, pages, length)
+            return state.position if state else 0
+        return self.windows.last_whole_window(pages, length) if self.windows else length
+
     def add(self, **fields: Any) -> Sequence:
         """Takes the fields of a `Sequence`."""
         self._admission.add(sequence := Sequence(id=next(self._ids), last_step=self._step, **fields))

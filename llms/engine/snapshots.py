@@ -63,7 +63,7 @@ class Snapshots:
             self._requests += 1
         sequence.keeps_last_state = task.priority is Priority.NORMAL and task.options.width == 1 and task.max_tokens > 0
         pages, length = self._cache.match(sequence.salt, sequence.tokens, len(sequence.tokens) - 1)
-        path = list(self._along(sequence, pages, 0, length))
+        path = list(self._along(sequence.salt, sequence.tokens, pages, 0, length))
         needed = {state for state in path if state is path[0] or state.position in sequence.snapshots}
         for state in needed:
             self._renew(state, sequence, sequence.snapshots.get(state.position, _FURTHER_BEHIND))
@@ -74,13 +74,25 @@ class Snapshots:
 
     def resume(self, sequence: Sequence, pages: list[Page], length: int) -> tuple[list[Page], int]:
         """Gives the sequence the last snapshot within its cached tokens, if that is a gain, and cuts those to it."""
-        if state := next(self._along(sequence, pages, sequence.computed, length), None):
+        if state := next(self._along(sequence.salt, sequence.tokens, pages, sequence.computed, length), None):
             self.hold(sequence, state)
             self._renew(state, sequence, sequence.snapshots.get(state.position, _JUST_BEHIND))
         start = state.position if state else sequence.computed
         if length - start > _FAR and (length < sequence.logits_from or sequence.priority is Priority.NORMAL):
             sequence.parts_at = length
         return pages[: self._cache.needed_for(start)], start
+
+    def last_within(self, salt: Hashable, tokens: list[int], pages: list[Page], length: int) -> State | None:
+        """The snapshot from which a prompt with these cached tokens would resume. It changes nothing."""
+        return next(self._along(salt, tokens, pages, 0, length), None)
+
+    def expect(self, salt: Hashable, tokens: list[int]) -> bool:
+        """Keeps the snapshot near the end of a prompt that may come. Returns whether one is lacking, and has room."""
+        state = self.last_within(salt, tokens, *self._cache.match(salt, tokens, len(tokens)))
+        if state and len(tokens) - state.position <= _SPACING:
+            state.worth = max(state.worth, self._requests - _UNASKED_HANDICAP)
+            return False
+        return self._has_room_for(Purpose(_UNASKED_HANDICAP, is_lasting=False))
 
     def without_followers(self, sequences: list[Sequence]) -> list[Sequence]:
         """Of prompts that start alike, one computes what they share. The others wait for its snapshot there."""
@@ -139,18 +151,18 @@ class Snapshots:
         if old:
             self._release(old)
 
-    def _along(self, sequence: Sequence, pages: list[Page], start: int, stop: int) -> Iterator[State]:
-        """The snapshots of the sequence's tokens after `start` and up to `stop`, the last first."""
+    def _along(self, salt: Hashable, tokens: list[int], pages: list[Page], start: int, stop: int) -> Iterator[State]:
+        """The snapshots of these tokens after `start` and up to `stop`, the last first."""
         size = self._cache.size
         for index in range(stop // size, start // size - 1, -1):
-            if found := self._tree.get(_node(sequence, pages, index)):
+            if found := self._tree.get(_node(salt, pages, index)):
                 for position in range(min(stop, (index + 1) * size - 1), max(start, index * size - 1), -1):
-                    if state := found.get(tuple(sequence.tokens[index * size : position])):
+                    if state := found.get(tuple(tokens[index * size : position])):
                         yield state
 
     def _keep(self, sequence: Sequence, state: State, position: int, purpose: Purpose) -> None:
         index, offset = divmod(position, self._cache.size)
-        place = _node(sequence, sequence.pages, index), tuple(sequence.tokens[position - offset : position])
+        place = _node(sequence.salt, sequence.pages, index), tuple(sequence.tokens[position - offset : position])
         if (kept := self._tree.setdefault(place[0], {}).setdefault(place[1], state)) is state:
             state.place, state.position, state.is_lasting = place, position, False
             state.worth = self._requests - purpose.handicap
@@ -245,6 +257,6 @@ def _leads(leader: Sequence, follower: Sequence) -> bool:
     return True
 
 
-def _node(sequence: Sequence, pages: list[Page], index: int) -> Hashable:
+def _node(salt: Hashable, pages: list[Page], index: int) -> Hashable:
     """What stands above a page in the tree. A page that is used again is another node, and its snapshots age out."""
-    return (pages[index - 1], pages[index - 1].written_at) if index else (sequence.salt, None)
+    return (pages[index - 1], pages[index - 1].written_at) if index else (salt, None)

@@ -34,14 +34,19 @@ class WindowedCache(PageCache):
         reached = max(len(sequence.pages), self.needed_for(length)) - self._first_read(sequence.computed)
         return min(reached + 1, self._backend.window_pages_in_step)
 
-    def resume(self, sequence: Sequence, pages: list[Page], length: int) -> tuple[list[Page], int]:
-        """Cuts the sequence's cached tokens to the last place that has its whole window."""
+    def last_whole_window(self, pages: list[Page], length: int) -> int:
+        """The last position within these cached tokens that has its whole window. It changes nothing."""
         start = length
         for index in reversed(range(len(pages))):
             if index < self._first_read(start):
                 break
             if pages[index] not in self._passed and pages[index] not in self._kept:
                 start = index * self.size
+        return start
+
+    def resume(self, sequence: Sequence, pages: list[Page], length: int) -> tuple[list[Page], int]:
+        """Cuts the sequence's cached tokens to those that it can go on from."""
+        start = self.last_whole_window(pages, length)
         if length - max(start, sequence.computed) > _LEEWAY:
             sequence.parts_at = length
         if start > sequence.computed and not sequence.pages:

@@ -1,5 +1,6 @@
 """Builds a settled request's prompt: trims its text to fit, lays it out, and heals its last token."""
 
+import functools
 from collections.abc import Hashable, Iterator, Sequence
 
 import attrs
@@ -18,11 +19,16 @@ from llms.prompts.layout import Layout, Prompt
 from llms.prompts.passages import PassageSearch
 from llms.text.filters import StopStrings, TextFilter
 
+# How far back the idle prefill looks, for a typist who deletes.
+_DELETED_TOKENS = 8
+
 
 class PromptBuilder:
-    def __init__(self, layout: Layout, editor_context: int, context_length: int, search: PassageSearch) -> None:
+    def __init__(
+        self, layout: Layout, editor_context: int, context_length: int, search: PassageSearch, is_hybrid: bool
+    ) -> None:
         self.layout, self.editor_context, self.context_length = layout, editor_context, context_length
-        self._search, self._fitter = search, fitting.Fitter(layout.tokenizer)
+        self._search, self._fitter, self._is_hybrid = search, fitting.Fitter(layout.tokenizer), is_hybrid
 
     def build(self, request: Request) -> Prompt:
         """A prompt that fits the context."""
@@ -34,7 +40,16 @@ class PromptBuilder:
                 cursor = self._cursor(request)
                 prompt = attrs.evolve(prompt, endings=lambda: [WholeWords(cursor)])
         limits.require_fit(prompt, self.context_length)
+        if self._is_hybrid and not request.is_chat and request.inputs_embeds is None:
+            return attrs.evolve(prompt, next_prompts=functools.partial(self._with_shortened, request, prompt))
         return prompt
+
+    def _with_shortened(self, request: Request, prompt: Prompt) -> Iterator[Task | None]:
+        """The KV cache serves any start of a prompt, but deleting back in a hybrid's needs a snapshot there."""
+        kept, deleted = prompt.ids[:-_DELETED_TOKENS], prompt.ids[-_DELETED_TOKENS:]
+        if kept and self.layout.tokenizer.special_ids.isdisjoint(deleted):
+            yield _idle_prefill(request, kept)
+        yield from prompt.next_prompts() if prompt.next_prompts else ()
 
     def _cursor(self, request: Request) -> Cursor:
         if request.is_chat or request.inputs_embeds is not None:
@@ -89,6 +104,7 @@ class PromptBuilder:
 
         def next_prompts() -> Iterator[Task | None]:
             yield from self._next_prompts(request, chosen.editor, budget)
+            yield from self._after_deleting(request, chosen.editor, budget, list(chosen.prompt.ids))
             if chosen is not freshest:
                 yield _idle_prefill(request, freshest.prompt.ids)
                 yield from self._next_prompts(request, freshest.editor, budget)
@@ -118,6 +134,15 @@ class PromptBuilder:
             ids = list(self._anchored(request, excerpt, ahead).ids)
             ids = ids if knows_anchor else self._before_suffix(ids)
             yield _idle_prefill(request, ids) if 0 < len(ids) < self.context_length else None
+
+    def _after_deleting(self, request: Request, editor: Editor, budget: int, ids: list[int]) -> Iterator[Task | None]:
+        """Yields the prompts that deleting will lead to, once a cut or the anchor has moved back, or else None."""
+        for above in fitting.at_line_ends_above(str(request.prompt)):
+            shorter = attrs.evolve(request, prompt=above)
+            ids_above = list(self._anchored(shorter, self._fit(shorter, editor, budget)).ids)
+            start = ids_above[:-_DELETED_TOKENS]  # its last tokens may have joined with the line break
+            has_moved = ids[: len(start)] != start
+            yield _idle_prefill(request, ids_above) if has_moved and len(ids_above) < self.context_length else None
 
     def _before_suffix(self, ids: list[int]) -> list[int]:
         """The ids up to the suffix's marker, or all of them if no suffix follows the prefix."""

@@ -61,11 +61,12 @@ class Preparer:
         embedding_width: int | None = None,
         device: str = "cpu",
         passages: PassageSearch | None = None,
+        is_hybrid: bool = False,
     ) -> None:
         self._embedding_width, self._device = embedding_width, device
         self._tokenizer, self._settings, self._context_length = layout.tokenizer, settings, context_length
         self._editor_requests = editor_requests.EditorRequests(layout, formats, is_order_assumed)
-        self._builder = PromptBuilder(layout, editor_context, context_length, passages or PassageSearch())
+        self._builder = PromptBuilder(layout, editor_context, context_length, passages or PassageSearch(), is_hybrid)
         self._rules = TokenRules(layout.tokenizer, stop_ids)
         self._stop_ids, self._making_compiler = stop_ids, threading.Lock()
         self._compiler: GrammarCompiler | None = None

@@ -60,6 +60,26 @@ def test_a_typed_or_deleted_character_computes_at_most_32_tokens(llm, suffix):
     assert (alone.written_ids, alone.usage.cached_tokens) == (choices[-1].written_ids, 0)
 
 
+@pytest.mark.parametrize(
+    ("first", "count", "has_suffix", "is_typed"),
+    [
+        (1403, 7, True, True),
+        (1400, 16, False, False),
+        pytest.param(1400, 16, True, False, marks=pytest.mark.full),
+        *(pytest.param(first, 30, True, True, marks=pytest.mark.full) for first in (100, 700, 1400)),
+    ],
+)
+def test_deleting_across_lines_computes_at_most_32_tokens_too(llm, monkeypatch, first, count, has_suffix, is_typed):
+    monkeypatch.setattr("llms.engine.loop._IDLE_AFTER_SECONDS", 0)
+    before, text = "".join(LINES[first - (first if has_suffix else 30) : first]), "".join(LINES[first : first + count])
+    suffix, salt = "".join(LINES[first + count :]) if has_suffix else None, f"{first} {has_suffix} {is_typed}"
+    # Most characters within a line are skipped, which only makes it harder.
+    lengths = [at for at in range(1, len(text)) if "\n" in text[at - 1 : at + 1] or at % 16 == 0]
+    lengths = [*lengths * is_typed, *reversed(lengths)]
+    _, *choices = (press(llm, before + text[:length], suffix, cache_salt=salt) for length in lengths)
+    assert max(map(computed, choices)) <= 32
+
+
 def test_a_chats_next_turn_computes_only_what_is_new_though_the_template_writes_the_last_reply_anew(llm):
     messages, last_length = [], 0
     for turn in range(4):
