@@ -34,6 +34,7 @@ class State:
     worth: int = 0
     """The snapshot with the least is evicted first: the number of its last request, less its purpose's handicap."""
     is_lasting: bool = False
+    starts_answer: bool = False
     stem: Stem | None = None
     """That of the prompt which used it last."""
 
@@ -46,6 +47,8 @@ class Purpose:
     """It is evicted as if it had last been used this many requests earlier."""
     is_lasting: bool
     """Otherwise it is dropped once its prompt has been edited or continued, and has no more need of it."""
+    starts_answer: bool = False
+    """The answer to a user's message starts here. It is kept through all of that answer's tool calls."""
 
 
 @attrs.define(eq=False, kw_only=True)

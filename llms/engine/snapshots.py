@@ -25,6 +25,7 @@ _WIDE_SPACING = 512
 
 _END = Purpose(handicap=0, is_lasting=False)
 _PARTING = Purpose(handicap=0, is_lasting=True)
+_ANSWER = Purpose(handicap=0, is_lasting=True, starts_answer=True)
 _ANCHOR = Purpose(handicap=6, is_lasting=True)
 _JUST_BEHIND = Purpose(handicap=6, is_lasting=False)
 _FURTHER_BEHIND = Purpose(handicap=12, is_lasting=False)
@@ -68,6 +69,8 @@ class Snapshots:
         for state in needed:
             self._renew(state, sequence, sequence.snapshots.get(state.position, _FURTHER_BEHIND))
         self._latest_turns.difference_update(path[1:])
+        if answer := next((state for state in path if state.starts_answer), None):
+            self._renew(answer, sequence, _ANSWER)
         for state in self._states:
             if state.place and not (state.is_lasting or state in needed) and _starts_with(sequence, state.stem):
                 self._drop(state)
@@ -89,10 +92,11 @@ class Snapshots:
     def expect(self, salt: Hashable, tokens: list[int]) -> bool:
         """Keeps the snapshot near the end of a prompt that may come. Returns whether one is lacking, and has room."""
         state = self.last_within(salt, tokens, *self._cache.match(salt, tokens, len(tokens)))
-        if state and len(tokens) - state.position <= _SPACING:
+        if len(tokens) - (state.position if state else 0) > _SPACING:
+            return self._has_room_for(Purpose(_UNASKED_HANDICAP, is_lasting=False))
+        if state:
             state.worth = max(state.worth, self._requests - _UNASKED_HANDICAP)
-            return False
-        return self._has_room_for(Purpose(_UNASKED_HANDICAP, is_lasting=False))
+        return False
 
     def without_followers(self, sequences: list[Sequence]) -> list[Sequence]:
         """Of prompts that start alike, one computes what they share. The others wait for its snapshot there."""
@@ -164,15 +168,17 @@ class Snapshots:
         index, offset = divmod(position, self._cache.size)
         place = _node(sequence.salt, sequence.pages, index), tuple(sequence.tokens[position - offset : position])
         if (kept := self._tree.setdefault(place[0], {}).setdefault(place[1], state)) is state:
-            state.place, state.position, state.is_lasting = place, position, False
+            state.place, state.position, state.is_lasting, state.starts_answer = place, position, False, False
             state.worth = self._requests - purpose.handicap
         self._renew(kept, sequence, purpose)
 
     def _renew(self, state: State, sequence: Sequence, purpose: Purpose) -> None:
         state.worth = max(state.worth, self._requests - purpose.handicap)
         state.is_lasting, state.stem = state.is_lasting or purpose.is_lasting, sequence.stem
-        if purpose == _PARTING and sequence.priority is Priority.NORMAL and state.position >= _WIDE_SPACING:
+        is_long = sequence.priority is Priority.NORMAL and state.position >= _WIDE_SPACING
+        if is_long and purpose in (_PARTING, _ANSWER):
             self._latest_turns.add(state)
+        state.starts_answer |= purpose.starts_answer
 
     def _drop(self, state: State) -> None:
         assert state.place
@@ -226,7 +232,7 @@ def _places(task: Task, marked: list[int]) -> dict[int, Purpose]:
     places |= dict.fromkeys(range(wide, end - _FAR, wide), _IN_CASE)
     if marked:
         # An editor's text since the anchor starts here. So does a chat's reply, which a template may write anew.
-        places[min(first, end)] = _ANCHOR if is_edited else _PARTING
+        places[min(first, end)] = _ANCHOR if is_edited else _ANSWER if task.answers_user else _PARTING
     if len(marked) == 2 and is_edited:
         # The prefix ends here, and grows when the anchor moves. Its last token may then join with the next.
         places[marked[0] - 1] = _ANCHOR

@@ -73,6 +73,8 @@ class Task:
     truncated: bool = False
     passages: tuple[Passage, ...] = ()
     """Those of a repository that the prompt holds, the best first."""
+    answers_user: bool = False
+    """It is a chat whose last message is the user's. At the next such, a template may rewrite all that follows."""
     priority: Priority = Priority.NORMAL
     owner: Owner = Owner()
     speculation: bool = False

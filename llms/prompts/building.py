@@ -40,7 +40,9 @@ class PromptBuilder:
                 cursor = self._cursor(request)
                 prompt = attrs.evolve(prompt, endings=lambda: [WholeWords(cursor)])
         limits.require_fit(prompt, self.context_length)
-        if self._is_hybrid and not request.is_chat and request.inputs_embeds is None:
+        # A prompt that is longer than an editor's is not being typed, and if it is cancelled it must not run on.
+        may_be_typed = len(prompt.ids) <= self.editor_context and not request.is_chat and request.inputs_embeds is None
+        if self._is_hybrid and may_be_typed:
             return attrs.evolve(prompt, next_prompts=functools.partial(self._with_shortened, request, prompt))
         return prompt
 

@@ -96,6 +96,7 @@ class Preparer:
             taken_back=prompt.taken_back,
             truncated=prompt.truncated,
             passages=prompt.passages,
+            answers_user=bool(request.messages) and request.messages[-1].get("role") == "user",
             options=options,
             seed=options.draw_seed(),
             salt=options.cache_salt if embedded is None else embeddings.salt(options.cache_salt, embedded),

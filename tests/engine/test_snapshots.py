@@ -12,7 +12,7 @@ import tokenizers
 from configs.errors import GenerationError, ModelError
 from llms import LLM
 from llms.engine.task import join_events
-from tests.support import chats, checkpoints, models, traffic
+from tests.support import chats, checkpoints, models, traffic, vocabularies
 from tests.support.engines import ids_of, random_logits, scripted
 from tests.support.waiting import wait_until
 
@@ -89,6 +89,33 @@ def test_a_chats_next_turn_computes_only_what_is_new_though_the_template_writes_
         messages.append({"role": "assistant", "content": "Done."})
         assert last_length - 10 <= choice.usage.cached_tokens < max(1, last_length)
         last_length = choice.usage.prompt_tokens
+
+
+def test_a_question_after_many_tool_calls_resumes_where_the_answer_to_the_last_one_began(tmp_path):
+    # As Qwen3.5's does, it leaves out the thinking before the user's last message.
+    is_recent = 'not messages[loop.index :] | selectattr("role", "eq", "user") | list'
+    template = chats.TEMPLATES["qwen"].replace(
+        "{{ message.content }}",
+        f'{{% if message.role == "assistant" and {is_recent} %}}<think>{{% endif %}}{{{{ message.content }}}}',
+    )
+    tokenizer = vocabularies.byte_level(chats.SPECIAL, chats.UNFLAGGED)
+    folder = checkpoints.build("qwen3.5", tmp_path, tokenizer, max_position_embeddings=4096)
+
+    def ask(*more):
+        messages.extend(more)
+        return join_events(list(llm.stream_chat(messages, max_tokens=2, **GREEDY)))[0].usage
+
+    messages, call = [], {"id": "1", "type": "function", "function": {"name": "clock", "arguments": "{}"}}
+    with mock.patch("llms.backends.base._MOST_STATES", 16):
+        llm = LLM.from_pretrained(chats.with_template(folder, template))
+    with llm:
+        question = ask({"role": "user", "content": "".join(LINES[100:103])})
+        for hour in range(20):
+            ask(
+                {"role": "assistant", "tool_calls": [call]}, {"role": "tool", "tool_call_id": "1", "content": f"{hour}"}
+            )
+        usage = ask({"role": "assistant", "content": "Late."}, {"role": "user", "content": "Why?"})
+    assert question.prompt_tokens - 16 <= usage.cached_tokens <= question.prompt_tokens
 
 
 @pytest.mark.parametrize("drafts", [False, True])
