@@ -5,23 +5,11 @@ from typing import Any, ClassVar
 import attrs
 
 from configs.base import ModelConfig
-from llms.backends.decoder import (
-    MLP,
-    Attention,
-    BranchNorms,
-    Decoder,
-    DecoderShape,
-    FeedForward,
-    Layer,
-    LayerEmbeddings,
-    LayerInput,
-    Mixture,
-    Norm,
-    NotNativeError,
-)
+from llms.backends.decoder import Attention, Decoder, DecoderShape, FeedForward, Layer, Mixture, Norm, NotNativeError
 from llms.llama import Llama
 from llms.store.checkpoint import Checkpoint, Config
-from llms.store.experts import read_stacked_experts
+from llms.store.experts import read_branched_experts, read_mlp
+from llms.store.layer_embeddings import read_layer_embeddings, read_layer_input
 from llms.store.rotary import read_layer_rotary
 
 
@@ -39,13 +27,8 @@ class Gemma4(Llama):
     tied_by_default: ClassVar[bool] = True
 
     def read_decoder(self, checkpoint: Checkpoint) -> Decoder:
-        decoder, embeddings = super().read_decoder(checkpoint), None
-        if decoder.shape.layer_input_width:
-            embeddings = LayerEmbeddings(
-                table=checkpoint.stored("model.embed_tokens_per_layer.weight"),
-                projection=checkpoint.linear("model.per_layer_model_projection", bias=False),
-                norm=checkpoint.norm("model.per_layer_projection_norm", bias=False),
-            )
+        decoder = super().read_decoder(checkpoint)
+        embeddings = read_layer_embeddings(checkpoint) if decoder.shape.layer_input_width else None
         return attrs.evolve(decoder, embedding_scale=decoder.shape.width**0.5, layer_embeddings=embeddings)
 
     def read_shape(self, config: Config) -> DecoderShape:
@@ -93,25 +76,10 @@ class Gemma4(Llama):
 
         block, config = f"model.layers.{index}", checkpoint.config
         mixer, feed_forward = self.read_mixer(config, shape, index), self.read_feed_forward(config, shape, index)
-        parts: dict[str, Any] = {
-            part: checkpoint.linear(f"{block}.mlp.{part}_proj", bias=False) for part in ("gate", "up", "down")
-        }
         if feed_forward.mixture:
-            parts = {
-                "shared_expert": MLP(**parts),
-                "router": checkpoint.linear(f"{block}.router.proj", bias=False),
-                "experts": read_stacked_experts(checkpoint, f"{block}.experts", feed_forward.mixture.experts),
-                "expert_scales": checkpoint.tensor(f"{block}.router.per_expert_scale"),
-                "branch_norms": BranchNorms(
-                    before_router=Norm(checkpoint.tensor(f"{block}.router.scale").float() * shape.width**-0.5),
-                    before_experts=norm("pre_feedforward_layernorm_2"),
-                    after_experts=norm("post_feedforward_layernorm_2"),
-                    after_shared=norm("post_feedforward_layernorm_1"),
-                ),
-            }
-        if shape.layer_input_width:
-            gate, down = (checkpoint.linear(f"{block}.per_layer_{n}", bias=False) for n in ("input_gate", "projection"))
-            parts["layer_input"] = LayerInput(gate=gate, down=down, norm=norm("post_per_layer_input_norm"))
+            parts = read_branched_experts(checkpoint, block, feed_forward.mixture.experts)
+        else:
+            parts = attrs.asdict(read_mlp(checkpoint, f"{block}.mlp"), recurse=False)
         return Layer(
             mixer=mixer,
             feed_forward=feed_forward,
@@ -120,6 +88,7 @@ class Gemma4(Llama):
             post_norms=(norm("post_attention_layernorm"), norm("post_feedforward_layernorm")),
             residual_scale=float(checkpoint.tensor(f"{block}.layer_scalar")),
             score_scale=1.0,
+            layer_input=read_layer_input(checkpoint, block) if shape.layer_input_width else None,
             **_attention(checkpoint, f"{block}.self_attn", mixer),
             **parts,
         )
@@ -130,9 +99,7 @@ def _attention(checkpoint: Checkpoint, name: str, mixer: Attention) -> dict[str,
     query, output = (checkpoint.linear(f"{name}.{part}_proj", has_bias) for part in "qo")
     key, value, norms = None, None, [checkpoint.norm(f"{name}.q_norm", bias=False)]
     if mixer.shares_cache_of is None:
-        keys_are_values = checkpoint.config.get("attention_k_eq_v") and not mixer.window
-        key, value = (
-            checkpoint.linear(f"{name}.{part}_proj", has_bias) for part in ("kk" if keys_are_values else "kv")
-        )
+        parts = "kk" if checkpoint.config.get("attention_k_eq_v") and not mixer.window else "kv"
+        key, value = (checkpoint.linear(f"{name}.{part}_proj", has_bias) for part in parts)
         norms += [checkpoint.norm(f"{name}.k_norm", bias=False), Norm(norms[0].weight.new_ones(mixer.head_size))]
     return {"query": query, "key": key, "value": value, "output": output, "head_norms": tuple(norms)}

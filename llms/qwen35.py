@@ -6,22 +6,11 @@ import attrs
 
 from configs import fim
 from configs.base import ModelConfig
-from llms.backends.decoder import (
-    MLP,
-    Decoder,
-    DecoderShape,
-    DeltaNet,
-    DeltaWeights,
-    FeedForward,
-    Layer,
-    Linear,
-    Mixture,
-    Norm,
-    NotNativeError,
-)
+from llms.backends.decoder import Decoder, DecoderShape, FeedForward, Layer, Mixture, Norm, NotNativeError
 from llms.llama import Llama
 from llms.store.checkpoint import Checkpoint, Config
-from llms.store.experts import read_experts
+from llms.store.delta_nets import read_delta_net
+from llms.store.experts import read_experts, read_mlp
 from llms.store.rotary import read_rotary
 
 
@@ -72,11 +61,12 @@ class Qwen35(Llama):
     def read_layer(self, checkpoint: Checkpoint, shape: DecoderShape, index: int) -> Layer:
         block, config = f"model.layers.{index}", checkpoint.config
         feed_forward = self.read_feed_forward(config, shape, index)
+        is_delta_net = _is_delta_net(config, index)
         return Layer(
             feed_forward=feed_forward,
             attention_norm=_norm(checkpoint, f"{block}.input_layernorm"),
             mlp_norm=_norm(checkpoint, f"{block}.post_attention_layernorm"),
-            **(_delta_net(checkpoint, block) if _is_delta_net(config, index) else _attention(checkpoint, block, shape)),
+            **(read_delta_net(checkpoint, block) if is_delta_net else _attention(checkpoint, block, shape)),
             **_feed_forward(checkpoint, block, feed_forward),
         )
 
@@ -102,43 +92,10 @@ def _attention(checkpoint: Checkpoint, block: str, shape: DecoderShape) -> dict[
     return {"query": query, "key": key, "value": value, "output": output, "output_gate": gate, "head_norms": norms}
 
 
-def _delta_net(checkpoint: Checkpoint, block: str) -> dict[str, Any]:
-    def linear(name: str) -> Linear:
-        return checkpoint.linear(f"{block}.linear_attn.{name}", bias=False)
-
-    config = checkpoint.config
-    mixer = DeltaNet(
-        heads=config["linear_num_value_heads"],
-        head_size=config["linear_value_head_dim"],
-        key_heads=config["linear_num_key_heads"],
-        key_size=config["linear_key_head_dim"],
-    )
-    groups, share = mixer.key_heads, mixer.heads // mixer.key_heads
-    sizes = [mixer.key_size, mixer.key_size, share * mixer.head_size]
-    if config["model_type"] == "qwen3_next":
-        query, key, value, gate = linear("in_proj_qkvz").split([*sizes, sizes[-1]], groups)
-        strength, decay = linear("in_proj_ba").split([share, share], groups)
-    else:
-        query, key, value = linear("in_proj_qkv").split([size * groups for size in sizes])
-        gate, strength, decay = (linear(f"in_proj_{part}") for part in "zba")
-    delta = DeltaWeights(
-        convolution=checkpoint.tensor(f"{block}.linear_attn.conv1d.weight").flatten(1),
-        decay=decay,
-        decay_rates=checkpoint.tensor(f"{block}.linear_attn.A_log").float().exp(),
-        decay_biases=checkpoint.tensor(f"{block}.linear_attn.dt_bias"),
-        strength=strength,
-        norm=checkpoint.norm(f"{block}.linear_attn.norm", bias=False),
-    )
-    matrices = {"query": query, "key": key, "value": value, "output": linear("out_proj"), "output_gate": gate}
-    return {"mixer": mixer, "delta": delta, **matrices}
-
-
 def _feed_forward(checkpoint: Checkpoint, block: str, feed_forward: FeedForward) -> dict[str, Any]:
-    def mlp(name: str) -> dict[str, Linear]:
-        return {part: checkpoint.linear(f"{block}.{name}.{part}_proj", bias=False) for part in ("gate", "up", "down")}
-
     if not feed_forward.mixture:
-        return mlp("mlp")
+        return attrs.asdict(read_mlp(checkpoint, f"{block}.mlp"), recurse=False)
     router, experts = read_experts(checkpoint, block, feed_forward.mixture.experts)
-    shared, gate = MLP(**mlp("mlp.shared_expert")), checkpoint.linear(f"{block}.mlp.shared_expert_gate", bias=False)
+    shared = read_mlp(checkpoint, f"{block}.mlp.shared_expert")
+    gate = checkpoint.linear(f"{block}.mlp.shared_expert_gate", bias=False)
     return {"router": router, "experts": experts, "shared_expert": shared, "shared_expert_gate": gate}
