@@ -15,8 +15,9 @@ from tests.support.models import standin
 
 _AGAINST_PEER = ["cold", "decode", "busy", "team", "typing", "long"]
 _WAITS = ("start", "typist", "rewrite", "ngrams")
+_DRAFTS = ("steps", "draft", "draft-loss")
 _OTHERS = ("repeat", "score", "flan", "constrained", "embeddings", "contention", "limits", "loading")
-_PARTS = ("q4", "iq4", "q8", "experts", "hybrid", *_WAITS, *_AGAINST_PEER, *_OTHERS)
+_PARTS = ("q4", "iq4", "q8", "experts", "hybrid", "ik", *_DRAFTS, *_WAITS, *_AGAINST_PEER, *_OTHERS)
 
 
 def _comparisons(parts: tuple[str, ...], precision: str, rounds: int) -> Iterator[Comparison]:
@@ -56,13 +57,22 @@ def _notes(parts: tuple[str, ...], precisions: tuple[str, ...], rounds: int) -> 
 @click.option(
     "--chart", "chart_path", type=Path, help="Where to draw the chart. A run of all parts draws docs/speed.svg."
 )
-def main(parts: tuple[str, ...], rounds: int, precisions: tuple[str, ...], chart_path: Path | None) -> None:
+@click.option(
+    "--ik-server",
+    type=click.Path(exists=True, dir_okay=False, resolve_path=True, path_type=Path),
+    help="ik_llama.cpp's llama-server, which the part `ik` needs.",
+)
+def main(
+    parts: tuple[str, ...], rounds: int, precisions: tuple[str, ...], chart_path: Path | None, ik_server: Path | None
+) -> None:
     """Run the named PARTS, or all of them. Nothing else should be running."""
+    if "ik" in parts and not ik_server:
+        raise click.UsageError("The part ik needs --ik-server.")
     chart_path = chart_path or (None if parts else PROJECT / "docs" / "speed.svg")
     parts = parts or _PARTS
     with tempfile.TemporaryDirectory() as home:
         os.environ.update(BENTOML_HOME=home, TABSTOP_DEVICE="cpu", HF_HUB_DISABLE_PROGRESS_BARS="1")
-        from benchmarks import same_file  # BentoML reads its home once
+        from benchmarks import drafts, same_file  # BentoML reads its home once
 
         print(f"llama.cpp is built with {comparison.peer_instructions()}.\n\n{comparison.HEADER}")
         headline, notes = [], []
@@ -74,6 +84,16 @@ def main(parts: tuple[str, ...], rounds: int, precisions: tuple[str, ...], chart
                 headline.append(result)
         if chart_path and headline:
             chart_path.write_text(chart.draw(headline), encoding="utf-8")
+        for result in itertools.chain(
+            same_file.against_ik(ik_server, rounds) if ik_server and "ik" in parts else (),
+            drafts.gain(rounds) if "draft" in parts else (),
+            drafts.loss(rounds) if "draft-loss" in parts else (),
+        ):
+            if isinstance(result, str):
+                notes.append(f"\n{result}")
+            else:
+                print(result.row, flush=True)
+        notes += drafts.steps(rounds) if "steps" in parts else ()
         for result in (each for precision in precisions for each in _comparisons(parts, precision, rounds)):
             print(result.row, flush=True)
         for name, compare in (("constrained", constrained.compare), ("embeddings", embeddings.compare)):

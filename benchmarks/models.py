@@ -84,6 +84,9 @@ def _build_random(shape: str, folder: str) -> None:
     config: Any
     if shape == "gptj-1b":
         config = transformers.GPTJConfig(n_embd=2048, n_layer=16, n_head=16, bos_token_id=0, eos_token_id=0)
+    elif shape == "smollm2-135m":
+        config = transformers.AutoConfig.from_pretrained(SMOLLM2)
+        tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(SMOLLM2)
     else:
         config = qwen_config(shape)
         # Real tokens for every row, so that both servers sample over the whole of Qwen's vocabulary.

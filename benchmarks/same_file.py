@@ -58,6 +58,23 @@ def compare(part: str, rounds: int) -> Iterator[Comparison | str]:
         yield f"{label} at {kind}: {reading}"
 
 
+def against_ik(program: Path, rounds: int, file: Path | None = None) -> Iterator[Comparison]:
+    """`program` is ik_llama.cpp's `llama-server`."""
+    label, shape, kind = FILES["q4"]
+    file = file or gguf(models.random_model(shape), kind)
+    command = [program, "-m", file, "-t", default_threads(), "-rtr", "-np", 8, "-c", 16384]
+    # It answers broken UTF-8 with an error, and random weights write that.
+    pairs = [(token, 100) for token in workloads.plain_words(100)]
+    with servers.tabstop(file) as ours, Server(command) as peer:
+        biases = {ours: dict(pairs), peer: pairs}
+        for side, bias in biases.items():
+            workloads.warm_up(side, logit_bias=bias)
+        for workload in (workloads.cold, workloads.decode, workloads.team):
+            first, second = (functools.partial(workload, side, logit_bias=bias) for side, bias in biases.items())
+            results = run_in_turn(first, second, rounds)
+            yield Comparison(f"{workload.__name__} ({label})", kind, f"ik_llama.cpp {kind}", *results)
+
+
 def _share_of_bandwidth(server: Server, file: Path, rounds: int) -> str:
     machine, pairs = limits.Machine(default_threads()), []
     for number in range(rounds):

@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import functools
+import re
 import statistics
 import subprocess
 import sys
@@ -59,10 +60,10 @@ def complete(server: Server, prompt: str | list[int], max_tokens: int, **options
     return Round(time.perf_counter() - began, last["usage"]["prompt_tokens"], last["usage"]["completion_tokens"])
 
 
-def warm_up(*servers: Server) -> None:
+def warm_up(*servers: Server, **options: Any) -> None:
     """So that no round pays for mapping the weights."""
     for server in servers:
-        complete(server, passage(999, 600), 8)
+        complete(server, passage(999, 600), 8, **options)
 
 
 def _total(seconds: float, rounds: Sequence[Round]) -> Round:
@@ -76,12 +77,12 @@ def at_once(client: Callable[[int], Round], count: int) -> Round:
         return _total(time.perf_counter() - began, rounds)
 
 
-def cold(server: Server, number: int) -> Round:
-    return complete(server, passage(number, 2400), 32, seed=number)
+def cold(server: Server, number: int, **options: Any) -> Round:
+    return complete(server, passage(number, 2400), 32, seed=number, **options)
 
 
-def decode(server: Server, number: int, tokens: int = 128) -> Round:
-    return complete(server, passage(100 + number, 200).splitlines()[0], tokens, seed=number)
+def decode(server: Server, number: int, tokens: int = 128, **options: Any) -> Round:
+    return complete(server, passage(100 + number, 200).splitlines()[0], tokens, seed=number, **options)
 
 
 def busy(server: Server, number: int) -> Round:
@@ -95,9 +96,9 @@ def busy(server: Server, number: int) -> Round:
             rival.kill()
 
 
-def team(server: Server, number: int) -> Round:
+def team(server: Server, number: int, **options: Any) -> Round:
     def client(index: int) -> Round:
-        return complete(server, passage(300 + 8 * number + index, 700), 48, seed=index)
+        return complete(server, passage(300 + 8 * number + index, 700), 48, seed=index, **options)
 
     return at_once(client, 8)
 
@@ -119,6 +120,12 @@ def passage_of(number: int, tokens: int) -> str:
 @functools.cache
 def _tokenizer() -> Any:
     return tokenizers.Tokenizer.from_file(str(standin("qwen-coder") / "tokenizer.json"))
+
+
+def plain_words(count: int) -> list[int]:
+    """The ids of the first tokens that are a space and at least four letters."""
+    vocabulary = _tokenizer().get_vocab()
+    return sorted(token for text, token in vocabulary.items() if re.fullmatch("Ġ[a-z]{4,}", text))[:count]
 
 
 def token_ids(number: int, count: int) -> list[int]:
