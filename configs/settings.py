@@ -112,6 +112,10 @@ class Settings:
         return self.draft_model if self.speculation and self.draft_model != MTP else None
 
     @property
+    def wants_mtp(self) -> bool:
+        return self.speculation and self.draft_model == MTP
+
+    @property
     def is_started_apart(self) -> bool:
         """Whether the user started each process of `tensor_parallel`, with `RANK`. They end when the model closes."""
         return self.tensor_parallel > 1 and "RANK" in os.environ

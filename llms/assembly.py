@@ -17,7 +17,7 @@ from configs.pooling import Pooling, Purpose
 from configs.request import Request
 from configs.settings import Settings
 from llms import drafts
-from llms.backends.base import Backend
+from llms.backends.base import Backend, draft_settings
 from llms.chat.template import read_template
 from llms.embedding.embedder import Embedder
 from llms.engine.priority import SharedDevices
@@ -127,7 +127,7 @@ def load(llm: Loadable, devices: SharedDevices | None, keep_tokenizer: Callable[
     logger.info("%s runs on the %s backend, at %s.", stored.tag, backend.name, backend.precision)
     form = llm.config.fim_format if layout.markers else None
     empty = layout.arrange(Request("", GenerationOptions()))
-    engine = Engine(backend, tokenizer, devices.join(backend) if devices else None, draft)
+    engine = Engine(backend, tokenizer, devices.join(backend) if devices else None, draft or backend.mtp)
     preparer = Preparer(
         layout,
         stop_ids,
@@ -180,8 +180,10 @@ def _load_embedder(
 def _create_draft_backend(llm: Loadable, tokenizer: Tokenizer, devices: SharedDevices | None) -> Backend | None:
     if not (chosen := llm.choose_draft_model()):
         return None
+    if spread_by := chosen.settings.spread_by:
+        raise InvalidValueError(f"A model with {spread_by} cannot write drafts.", "draft_model")
     own = type(chosen)(chosen.model_id)  # `chosen` may be loaded or closed meanwhile, for its own requests
-    own.settings = drafts.beside(chosen.settings, llm.settings)
+    own.settings = draft_settings(chosen.settings, llm.settings)
     own.share_devices(devices)
     stored = bento.check(own.import_model())
     logger.info("Loading %s, to write drafts.", stored.tag)

@@ -1,11 +1,8 @@
 """Which settings a draft model runs with, and which models can draft for which."""
 
-import attrs
-
 from configs.errors import InvalidValueError
 from configs.settings import Settings
-from llms.backends import resources
-from llms.backends.base import DEFAULT_CACHE_BYTES, DRAFT_CACHE_SHARE, Backend
+from llms.backends.base import Backend
 from llms.backends.pytorch.devices import choose_device
 from llms.store.checkpoint import Description
 from llms.text.tokenizer import Tokenizer
@@ -19,20 +16,6 @@ def settings_for(draft: Description, target: Settings) -> Settings:
     is_quantised = draft.quantisation or draft.quantization_config
     precision = None if is_quantised else "int8" if is_on_cpu else target.precision
     return Settings(**{name: getattr(target, name) for name in _INHERITED}, precision=precision)
-
-
-def beside(draft: Settings, target: Settings) -> Settings:
-    """The settings with which a model runs inside its target's engine."""
-    if draft.spread_by:
-        raise InvalidValueError(f"A model with {draft.spread_by} cannot write drafts.", "draft_model")
-    cache_mb = target.cache_mb or min(DEFAULT_CACHE_BYTES, resources.available_memory() // 2) / 2**20
-    return attrs.evolve(
-        draft,
-        device="cpu" if target.backend == "native" else target.device,
-        threads=target.threads,
-        context_length=target.context_length,
-        cache_mb=DRAFT_CACHE_SHARE * cache_mb,
-    )
 
 
 def require_same_vocabulary(target: Tokenizer, draft: Tokenizer, name: str) -> None:

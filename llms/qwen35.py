@@ -6,7 +6,8 @@ import attrs
 
 from configs import fim
 from configs.base import ModelConfig
-from llms.backends.decoder import Decoder, DecoderShape, FeedForward, Layer, Mixture, Norm, NotNativeError
+from configs.errors import ModelError
+from llms.backends.decoder import Decoder, DecoderShape, FeedForward, Layer, Mixture, MTPHead, Norm, NotNativeError
 from llms.llama import Llama
 from llms.store.checkpoint import Checkpoint, Config
 from llms.store.delta_nets import read_delta_net
@@ -32,7 +33,23 @@ class Qwen35(Llama):
 
     def read_decoder(self, checkpoint: Checkpoint) -> Decoder:
         decoder = super().read_decoder(checkpoint)
-        return attrs.evolve(decoder, final_norm=_norm(checkpoint, "model.norm"))
+        mtp = self._read_mtp(checkpoint, decoder.shape) if self.settings.wants_mtp else None
+        return attrs.evolve(decoder, final_norm=_norm(checkpoint, "model.norm"), mtp=mtp)
+
+    def _read_mtp(self, checkpoint: Checkpoint, shape: DecoderShape) -> MTPHead:
+        if checkpoint.find_stored("mtp.fc.weight") is None:
+            raise ModelError(
+                "The stored model has no MTP head, which a draft_model of mtp needs. Many GGUF files and fine-tunes "
+                "leave it out. If its source has one, run `tabstop remove` on the model and import it again."
+            )
+        feed_forward = self.read_feed_forward(checkpoint.config, shape, shape.layers)
+        return MTPHead(
+            embedding_norm=_norm(checkpoint, "mtp.pre_fc_norm_embedding"),
+            hidden_norm=_norm(checkpoint, "mtp.pre_fc_norm_hidden"),
+            projection=checkpoint.linear("mtp.fc", bias=False),
+            layer=_layer(checkpoint, "mtp.layers.0", shape, feed_forward, is_delta_net=False),
+            final_norm=_norm(checkpoint, "mtp.norm"),
+        )
 
     def read_shape(self, config: Config) -> DecoderShape:
         if config.get("linear_conv_kernel_dim", 4) != 4 or config.get("hidden_act", "silu") != "silu":
@@ -59,16 +76,20 @@ class Qwen35(Llama):
         )
 
     def read_layer(self, checkpoint: Checkpoint, shape: DecoderShape, index: int) -> Layer:
-        block, config = f"model.layers.{index}", checkpoint.config
-        feed_forward = self.read_feed_forward(config, shape, index)
-        is_delta_net = _is_delta_net(config, index)
-        return Layer(
-            feed_forward=feed_forward,
-            attention_norm=_norm(checkpoint, f"{block}.input_layernorm"),
-            mlp_norm=_norm(checkpoint, f"{block}.post_attention_layernorm"),
-            **(read_delta_net(checkpoint, block) if is_delta_net else _attention(checkpoint, block, shape)),
-            **_feed_forward(checkpoint, block, feed_forward),
-        )
+        feed_forward = self.read_feed_forward(checkpoint.config, shape, index)
+        return _layer(checkpoint, f"model.layers.{index}", shape, feed_forward, _is_delta_net(checkpoint.config, index))
+
+
+def _layer(
+    checkpoint: Checkpoint, block: str, shape: DecoderShape, feed_forward: FeedForward, is_delta_net: bool
+) -> Layer:
+    return Layer(
+        feed_forward=feed_forward,
+        attention_norm=_norm(checkpoint, f"{block}.input_layernorm"),
+        mlp_norm=_norm(checkpoint, f"{block}.post_attention_layernorm"),
+        **(read_delta_net(checkpoint, block) if is_delta_net else _attention(checkpoint, block, shape)),
+        **_feed_forward(checkpoint, block, feed_forward),
+    )
 
 
 def _is_delta_net(config: Config, index: int) -> bool:

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from configs.errors import GenerationError, ModelError
 from configs.settings import Settings
+from llms.backends import resources
 from llms.backends.sampling import sampler
 from llms.backends.sampling.arrays import Array, Arrays
 from llms.backends.sampling.sampler import Draws, Edit, Sample, Sampling
@@ -56,6 +57,8 @@ class Span:
     """For a hybrid: the number of the recurrent state at `position`. At position 0 it is not read."""
     target_states: Sequence[tuple[int, int]] = ()
     """Rising positions, each with the state to write there. Tokens past the last are a draft, and change no state."""
+    target_pages: Sequence[int] = ()
+    """For a backend that `reads_target`: the target's page table. Without it, the one token is its own last guess."""
 
 
 def given_embeddings(spans: Sequence[Span]) -> list[tuple[int, NDArray[np.float32]]]:
@@ -110,6 +113,10 @@ class Backend(abc.ABC):
     window = 0
     window_page_count = 0
     """If not zero, the layers that see only the last `window` tokens keep their KV cache in so many pages apart."""
+    mtp: "Backend | None" = None
+    """It runs the model's own head for multi-token prediction, if that was asked for."""
+    reads_target = False
+    """Whether it is such a head, whose input includes the hidden states that its target keeps in its pages."""
 
     def __init__(self) -> None:
         self._sequences: dict[int, tuple[Sequence[int], Sampling]] = {}
@@ -226,6 +233,19 @@ class Backend(abc.ABC):
         self.context_length = min(
             model_context, settings.context_length or model_context, self.page_count * self.page_size
         )
+
+
+def draft_settings(draft: Settings, target: Settings) -> Settings:
+    """The settings with which a draft model runs inside its target's engine."""
+    cache_mb = target.cache_mb or min(DEFAULT_CACHE_BYTES, resources.available_memory() // 2) / 2**20
+    return attrs.evolve(
+        draft,
+        draft_model=None,
+        device="cpu" if target.backend == "native" else target.device,
+        threads=target.threads,
+        context_length=target.context_length,
+        cache_mb=DRAFT_CACHE_SHARE * cache_mb,
+    )
 
 
 def _draws(spans: Sequence[Span]) -> Draws:

@@ -1,14 +1,16 @@
 """Picks the backend for a checkpoint: native wherever that is exact, and torch's for the rest."""
 
+import contextlib
 import logging
 from collections.abc import Callable, Hashable, MutableMapping
 
-from configs.errors import ModelError
+from configs.errors import InvalidValueError, ModelError
 from configs.settings import Settings
-from llms.backends.base import Backend
+from llms.backends.base import Backend, draft_settings
 from llms.backends.decoder import Decoder, NotNativeError, OwnCodeError
 from llms.backends.native import precisions
 from llms.backends.native.backend import NativeBackend
+from llms.backends.native.mtp import MTPBackend
 from llms.backends.native.packed import PackedDecoder
 from llms.backends.native.packed_cache import PackedCache
 from llms.backends.pytorch import devices
@@ -51,6 +53,10 @@ def choose_backend(
             raise
         logger.info("%s Using torch.", reason)
 
+    if settings.wants_mtp:
+        message = "A draft_model of mtp needs the native backend, which runs on a CPU, and this model would use torch."
+        raise InvalidValueError(message, "draft_model")
+
     from llms.backends.pytorch.factory import create_torch_backend  # transformers takes seconds to import
 
     return create_torch_backend(model, device, settings)
@@ -69,15 +75,26 @@ def _create_native_backend(
     def pack() -> PackedDecoder:
         from llms.backends.native.packer import pack_decoder  # it imports torch, which takes seconds
 
-        return pack_decoder(read_decoder(), precision)
+        decoder = read_decoder()
+        if settings.wants_mtp and not decoder.mtp:
+            message = f"A model of the type {model.config['model_type']!r} has no MTP head that tabstop can run."
+            raise InvalidValueError(message, "draft_model")
+        return pack_decoder(decoder, precision)
 
+    variant = f"{family} with MTP" if settings.wants_mtp else str(family)
     if not family:
-        return NativeBackend(pack(), precision, settings)
-    key = (model.path, family, precision.name)
-    if (decoder := loaded.get(key)) is None:
-        decoder = cache.get(model.path, family, precision.name, pack) if settings.packed_cache_gb else pack()
+        decoder = pack()
+    elif not (found := loaded.get(key := (model.path, variant, precision.name))):
+        decoder = cache.get(model.path, variant, precision.name, pack) if settings.packed_cache_gb else pack()
         loaded[key] = decoder
-    return NativeBackend(decoder, precision, settings)
+    else:
+        decoder = found
+    with contextlib.ExitStack() as on_failure:
+        on_failure.callback((backend := NativeBackend(decoder, precision, settings)).close)
+        if decoder.mtp:
+            backend.mtp = MTPBackend(backend, decoder, precision, draft_settings(settings, settings))
+        on_failure.pop_all()
+    return backend
 
 
 def _native_precision(model: StoredModel, settings: Settings) -> precisions.Precision:

@@ -282,6 +282,18 @@ class Layer:
 
 
 @attrs.frozen(kw_only=True)
+class MTPHead:
+    """For multi-token prediction: one more layer, which foretells a token from the last one and a hidden state."""
+
+    embedding_norm: Norm
+    hidden_norm: Norm
+    projection: Linear
+    """It reads those two side by side, in that order."""
+    layer: Layer
+    final_norm: Norm
+
+
+@attrs.frozen(kw_only=True)
 class Decoder:
     """Tensors are views of the checkpoint's files, and layers are read one at a time.
 
@@ -296,6 +308,8 @@ class Decoder:
     read_layer: Callable[[int], Layer]
     final_norm: Norm
     head: Linear
+    mtp: MTPHead | None = None
+    """Only if it is to write drafts. Its layer has the index after the last."""
 
     def __attrs_post_init__(self) -> None:
         shape = self.shape
@@ -309,10 +323,15 @@ class Decoder:
             _expect("per-layer norm", own.norm, shape.layer_input_width)
         _expect("final norm", self.final_norm, shape.width)
         _expect("head", self.head, shape.vocab_size, shape.width)
+        if mtp := self.mtp:
+            _expect("MTP head's projection", mtp.projection, shape.width, 2 * shape.width)
+            for norm in (mtp.embedding_norm, mtp.hidden_norm, mtp.final_norm):
+                _expect("MTP head's norm", norm, shape.width)
 
     def layer(self, index: int) -> tuple[Attention | DeltaNet, FeedForward, Layer]:
         """All that a backend needs to know of one layer."""
-        shape, layer = self.shape, self.read_layer(index)
+        shape = self.shape
+        layer = self.mtp.layer if self.mtp and index == shape.layers else self.read_layer(index)
         mixer, feed_forward = layer.mixer or shape.mixer, layer.feed_forward or shape.feed_forward
         queries, keys = mixer.heads * mixer.head_size, mixer.key_heads * mixer.head_size
         sizes = {

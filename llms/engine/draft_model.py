@@ -102,9 +102,10 @@ class DraftModel:
             self.control.observe_guess(follower.kind, guess.logprob or 0.0, place < right)
         if follower.is_probe and right:
             self.control.reward_probe(follower.kind)
-        # A hybrid's guesses left its state alone, so it runs the right ones again.
+        # A hybrid's guesses left its state alone, and an MTP head's lacked the true hidden states, so they run again.
+        may_keep = not (self.scheduler.snapshots or self.backend.reads_target)
         kept = min(right, len(guesses) - 1, len(written) - 1)
-        if kept and not self.scheduler.snapshots and shadow.computed == len(shadow.tokens):
+        if kept and may_keep and shadow.computed == len(shadow.tokens):
             shadow.tokens += written[:kept]
             self.scheduler.record(shadow, len(shadow.tokens))
 
@@ -235,6 +236,8 @@ class DraftModel:
         tokens = shadow.tokens[start:stop] if start < known else follower.draft[start - known : stop - known]
         span = Span(shadow.id, tokens, start, wanted=int(wants_guess))
         shadow.send_changes(span)
+        if self.backend.reads_target and start < known:
+            span.target_pages = [page.number for page in follower.sequence.pages]
         if wants_guess and (edits := follower.job.edits_after(follower.sequence, follower.draft)):
             span.edits = [edits]
         return span

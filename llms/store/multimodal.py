@@ -45,4 +45,5 @@ def text_names(names: Collection[str]) -> dict[str, str]:
     """The tensors of the text model, each with its `text_name`."""
     if not any(map(_TEXT_PREFIX.match, names)):
         return {name: name for name in names}
-    return {name: text_name(name) for name in names if _TEXT_PREFIX.match(name) or name.startswith("lm_head.")}
+    own = (name for name in names if _TEXT_PREFIX.match(name) or name.startswith(("lm_head.", "mtp.")))
+    return {name: text_name(name) for name in own}

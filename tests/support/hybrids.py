@@ -5,6 +5,14 @@ from typing import Any
 
 import torch
 
+_MTP_NAMES = {
+    "layers.0": "",
+    "fc": "eh_proj.",
+    "pre_fc_norm_embedding": "enorm.",
+    "pre_fc_norm_hidden": "hnorm.",
+    "norm": "shared_head.norm.",
+}
+
 
 def write_shape(writer: Any, config: Any) -> None:
     writer.add_ssm_conv_kernel(config.linear_conv_kernel_dim)
@@ -32,6 +40,8 @@ def as_llama_cpp_holds(saved: Mapping[str, torch.Tensor], config: Any) -> dict[s
     found = {}
     for saved_name, tensor in saved.items():
         name = saved_name.replace("language_model.", "")
+        for part, in_last_layer in _MTP_NAMES.items():
+            name = name.replace(f"mtp.{part}.", f"model.layers.{config.num_hidden_layers}.{in_last_layer}")
         kind = name.partition("linear_attn.")[2].removesuffix(".weight")
         if kind == "in_proj_qkvz":
             sizes = [key_size] * 2 + [share * config.linear_value_head_dim] * 2

@@ -50,7 +50,9 @@ def interleave_rotary_halves(weight: torch.Tensor, heads: int) -> torch.Tensor:
 
 
 def write_shape(writer: Any, config: Any) -> None:
-    writer.add_block_count(config.num_hidden_layers)
+    writer.add_block_count(config.num_hidden_layers + getattr(config, "mtp_num_hidden_layers", 0))
+    if hasattr(config, "mtp_num_hidden_layers"):
+        writer.add_nextn_predict_layers(config.mtp_num_hidden_layers)
     writer.add_context_length(config.max_position_embeddings)
     writer.add_embedding_length(config.hidden_size)
     mlp_width = getattr(config, "intermediate_size", None) or getattr(config, "n_inner", 0) or 4 * config.hidden_size
@@ -81,7 +83,11 @@ def write_shape(writer: Any, config: Any) -> None:
 def renamed_tensors(folder: Path, config: Any, architecture: str, fused: bool) -> dict[str, torch.Tensor]:
     if config.model_type in windowed.ARCHITECTURES:
         return windowed.as_llama_cpp_holds(transformers.AutoModelForCausalLM.from_pretrained(folder))
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[architecture.upper()], config.num_hidden_layers)
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[architecture.upper()], config.num_hidden_layers + 1)
+    if hasattr(config, "mtp_num_hidden_layers"):  # the package has these names only for other architectures
+        names.mapping = (
+            gguf.get_tensor_name_map(gguf.MODEL_ARCH.GLM4_MOE, config.num_hidden_layers + 1).mapping | names.mapping
+        )
     saved = collections.ChainMap(*map(safetensors.torch.load_file, folder.glob("*.safetensors")))
     saved = hybrids.as_llama_cpp_holds(saved, config) if config.model_type in _HYBRIDS else saved
     found = collections.defaultdict(list)

@@ -62,9 +62,13 @@ class NativeBackend(Backend):
         self._post_norms = PostNormWriter(self._arena, self._writer, decoder, self.step_tokens, self._residual)
         self._post_norms.add_layer_embeddings()
         self._last_remembering = max(i for i, layer in enumerate(decoder.layers) if layer.has_cache or layer.delta)
+        if decoder.mtp:  # it needs every token's final hidden state
+            self._last_remembering = len(decoder.layers)
         for index, layer in enumerate(decoder.layers):
             self._add_layer(index, layer)
         self._normalise(decoder.final_norm)
+        if decoder.mtp:
+            self._stages_for_all_rows = self._writer.finish()
         self._writer.linear(decoder.head, self._normed, self._logits)
         if shape.logit_cap:
             self._writer.cap_logits(self._logits, shape.logit_cap)
@@ -86,6 +90,7 @@ class NativeBackend(Backend):
         windows = [layer.mixer.window if isinstance(layer.mixer, Attention) else None for layer in self._decoder.layers]
         self.window, item_bytes = max(filter(None, windows), default=0), np.dtype(self._cache_type).itemsize
         page_bytes, sliding_bytes = (sum(each) * item_bytes for each in (sizes, itertools.compress(sizes, windows)))
+        page_bytes += LANES * self.shape.width * item_bytes if self._decoder.mtp else 0
         spare_memory = resources.available_memory() - (self.weight_bytes if self._decoder.is_mapped else 0)
         state_bytes = self.delta_nets.state_bytes
         self.size_cache(settings, self.shape.context_length, page_bytes, spare_memory, None, state_bytes, sliding_bytes)
@@ -94,6 +99,9 @@ class NativeBackend(Backend):
         counts = (self.window_page_count if each else self.page_count for each in self._has_window_pages)
         self.cache = [self._arena.zeros(shape, self._cache_type) for shape in zip(counts, sizes, strict=True)]
         """The KV cache, as [layer][page or window page]."""
+        hidden_shape = (self.page_count, LANES, self.shape.width)
+        self.hidden_states = self._arena.zeros(hidden_shape, self._cache_type) if self._decoder.mtp else None
+        """For an MTP head, as [page][slot][feature]."""
         self._window_pages = np.arange(self.page_count) % self.window_page_count if self.window_page_count else None
         """Each page's. Where the engine has given it none, the number only has to be within the cache."""
 
@@ -201,6 +209,10 @@ class NativeBackend(Backend):
         self._residual.write(self._embed(tokens, spans))
         self._post_norms.embed(tokens)
         self._pool.run(self._stages_for_all_rows, rows)
+        if self.hidden_states is not None:
+            places, slots = np.divmod(positions, LANES)
+            pages = np.asarray(tables)[places + table_starts]
+            self.hidden_states[pages, slots] = self._normed.read(rows)[:, : self.shape.width]
 
         if 0 < len(wanted) < rows:
             for activations in (self._residual, self._normed, self._projected, self._post_norms.layer_inputs):
@@ -233,9 +245,10 @@ class NativeBackend(Backend):
     def parts_of_page(self, page: int) -> list[np.ndarray]:
         """A view of each layer's."""
         window_page = page if self._window_pages is None else self._window_pages[page]
-        return [
+        parts = [
             layer[window_page if each else page] for layer, each in zip(self.cache, self._has_window_pages, strict=True)
         ]
+        return parts if self.hidden_states is None else [*parts, self.hidden_states[page]]
 
     def give_window_page(self, page: int, window_page: int) -> None:
         assert self._window_pages is not None

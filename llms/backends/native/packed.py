@@ -118,6 +118,15 @@ class PackedLayerEmbeddings:
 
 
 @attrs.frozen(kw_only=True)
+class PackedMTPHead:
+    embedding_norm: PackedNorm
+    hidden_norm: PackedNorm
+    projection: Matrix
+    layer: PackedLayer
+    final_norm: PackedNorm
+
+
+@attrs.frozen(kw_only=True)
 class PackedDecoder:
     shape: DecoderShape
     weight_bytes: int
@@ -128,6 +137,7 @@ class PackedDecoder:
     layers: Sequence[PackedLayer]
     final_norm: PackedNorm
     head: Matrix
+    mtp: PackedMTPHead | None = None
 
     @property
     def matrices(self) -> list[Matrix]:

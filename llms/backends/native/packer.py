@@ -24,6 +24,7 @@ from llms.backends.native.packed import (
     PackedLayer,
     PackedLayerEmbeddings,
     PackedLayerInput,
+    PackedMTPHead,
     PackedNorm,
     PackedSharedExpert,
 )
@@ -48,6 +49,7 @@ def pack_decoder(decoder: Decoder, precision: Precision) -> PackedDecoder:
         layers=[packer.layer(index) for index in range(shape.layers)],
         final_norm=packer.norm(decoder.final_norm),
         head=packer.head(),
+        mtp=packer.mtp(),
     )
 
 
@@ -70,7 +72,7 @@ class _Packer:
     def weight_bytes(self) -> int:
         """Known before any weights are read."""
         total = self._head_part().packed_bytes
-        for mixer, _, layer in map(self._decoder.layer, range(self._shape.layers)):
+        for mixer, _, layer in map(self._decoder.layer, range(self._shape.layers + bool(self._decoder.mtp))):
             mlps = [*more_itertools.flatten(self._mlps(layer.mlps).values()), *self._output_gate(mixer, layer)]
             mlps += more_itertools.flatten(self._mlps([layer.shared_expert]).values() if layer.shared_expert else ())
             mlps += self._layer_input_parts(layer, 0)
@@ -155,6 +157,17 @@ class _Packer:
 
     def head(self) -> Matrix:
         return pack(self._arena, [[self._head_part()]])
+
+    def mtp(self) -> PackedMTPHead | None:
+        if not (mtp := self._decoder.mtp):
+            return None
+        return PackedMTPHead(
+            embedding_norm=self.norm(mtp.embedding_norm),
+            hidden_norm=self.norm(mtp.hidden_norm),
+            projection=pack(self._arena, [[self._part(mtp.projection, "head")]]),
+            layer=self.layer(self._shape.layers),
+            final_norm=self.norm(mtp.final_norm),
+        )
 
     def norm(self, norm: Norm) -> PackedNorm:
         width = len(norm.weight)

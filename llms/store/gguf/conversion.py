@@ -26,6 +26,8 @@ class Conversion:
     """For a tensor that holds several, the rows of each."""
     transposed: Collection[str] = ()
     """The kinds of matrix that transformers holds as [input][output]."""
+    has_mtp: bool = False
+    """Whether `names` also covers a head for multi-token prediction, in the layer after the last."""
 
     def stored(
         self, kind: str, layer: str, role: str, tensor: Tensor, encoding: str | None

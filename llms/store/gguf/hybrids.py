@@ -30,6 +30,12 @@ _NAMES = in_layers(
     ffn_gate_inp_shexp="mlp.shared_expert_gate",
     **{f"ffn_{part}_shexp": f"mlp.shared_expert.{part}_proj" for part in ("gate", "up", "down")},
 )
+_MTP_NAMES = {
+    "nextn.eh_proj": "mtp.fc",
+    "nextn.enorm": "mtp.pre_fc_norm_embedding",
+    "nextn.hnorm": "mtp.pre_fc_norm_hidden",
+    "nextn.shared_head_norm": "mtp.norm",
+}
 # Each of these is taken apart into others.
 _FUSED = dict.fromkeys(("ssm_in", "ssm_ba", "ssm_beta_alpha", "attn_qkv_gate", "ffn_gate_up_exps"), "")
 
@@ -60,7 +66,8 @@ def hybrid_conversion(base: Conversion, metadata: Metadata, tensors: Collection[
         if metadata["general.architecture"] == "qwen3next"
         else np.arange(heads).reshape(key_heads, -1).T
     )
-    return _HybridConversion(config, {**base.names, **_NAMES, **_FUSED}, head_order=tuple(order.ravel().tolist()))
+    names = {**base.names, **_NAMES, **_MTP_NAMES, **_FUSED}
+    return _HybridConversion(config, names, has_mtp=True, head_order=tuple(order.ravel().tolist()))
 
 
 @attrs.frozen(kw_only=True)
@@ -109,7 +116,7 @@ class _HybridConversion(Conversion):
                 keys = key_heads * key_size
                 *mixed, gate = split([keys, keys, values, values], groups=key_heads if kind == "ssm_in" else 1)
                 return {"attn_qkv": torch.cat(mixed), "attn_gate": gate}
-            case "attn_qkv" if config["layer_types"][int(layer or 0)] == "full_attention":
+            case "attn_qkv" if [*config["layer_types"], "full_attention"][int(layer or 0)] == "full_attention":
                 queries, keys = (
                     config["head_dim"] * config[f"num_{each}_heads"] for each in ("attention", "key_value")
                 )
@@ -133,7 +140,7 @@ class _HybridConversion(Conversion):
             case "ffn_gate_inp_shexp":
                 return tensor.reshape(1, -1)
         # The model adds one to these, which llama.cpp has done already.
-        return tensor - 1 if kind.endswith("_norm") and kind != "ssm_norm" else tensor
+        return tensor - 1 if kind.endswith("norm") and kind != "ssm_norm" else tensor
 
     def _regrouped(self, rows: Tensor) -> Tensor:
         heads: Tensor = rows.unflatten(0, (len(self.head_order), -1))

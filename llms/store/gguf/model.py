@@ -72,7 +72,8 @@ class GGUFModel(Converted):
 
     def weight_sizes(self) -> Sizes:
         to_download = sum(self._source.sizes(part).to_download for part in self._parts)
-        return Sizes(to_download, to_store=sum(math.prod(_byte_shape(tensor)) for _, tensor in self._tensors.values()))
+        tensors = (self._tensors | self._mtp_tensors).values()
+        return Sizes(to_download, to_store=sum(math.prod(_byte_shape(tensor)) for _, tensor in tensors))
 
     @functools.cached_property
     def _headers(self) -> dict[str, Header]:
@@ -99,6 +100,18 @@ class GGUFModel(Converted):
             for part, each in self._headers.items()
             for name, tensor in each.tensors.items()
             if not (spare and (layer := re.match(r"blk\.(\d+)", name)) and int(layer[1]) >= count - spare)
+        }
+
+    @functools.cached_property
+    def _mtp_tensors(self) -> dict[str, tuple[str, TensorInfo]]:
+        """Those of the first such layer, if it can be run. A copy of the embedding or the head there is not needed."""
+        conversion = self._conversion
+        prefix = f"blk.{conversion.config['num_hidden_layers']}." if conversion.has_mtp else None
+        return {
+            name: (part, tensor)
+            for part, each in self._headers.items()
+            for name, tensor in each.tensors.items()
+            if prefix and name.startswith(prefix) and _parsed(name)[1] in conversion.names
         }
 
     @functools.cached_property
@@ -154,11 +167,15 @@ class GGUFModel(Converted):
                 continue
             layer, kind, role = _parsed(name)
             yield from self._conversion.stored(kind, layer, role, *_read(paths[part], tensor))
+        for name, (part, tensor) in self._mtp_tensors.items():
+            layer, kind, role = _parsed(name)
+            for target, values in self._conversion.stored(kind, layer, role, *_read(paths[part], tensor)):
+                yield target.replace(f"model.layers.{layer}.", "mtp.layers.0."), values
 
 
 def _parsed(name: str) -> tuple[str, ...]:
     """A tensor's layer, its kind, and whether it is a weight or a bias."""
-    found = re.fullmatch(r"(?:blk\.(\d+)\.)?(\w+(?:\.scale)?)(?:\.(weight|bias))?", name)
+    found = re.fullmatch(r"(?:blk\.(\d+)\.)?((?:nextn\.)?\w+(?:\.scale)?)(?:\.(weight|bias))?", name)
     return found.groups("") if found else ("", name, "")
 
 
