@@ -10,8 +10,8 @@ from llms.editor.repository import screening
 from llms.lsp.document import Document
 from llms.lsp.next_edits.history import Edit, History, Hunk, changed_span, hunks_between
 from llms.lsp.next_edits.model import Models
+from llms.lsp.next_edits.outline import LONGEST_LINE
 from llms.lsp.next_edits.repeats import Repeat, find_repeats, remoteness
-from llms.lsp.next_edits.rules import LONGEST_LINE
 from llms.prompts import next_edit
 
 _MOST_FILES = 16
@@ -20,7 +20,7 @@ _LINES_ABOVE = 5
 # The model's preference, in nats, counts for this much in the log-odds. It counts only within limits, since a model
 # also prefers whatever is shorter, or copies the example.
 _MODEL_WEIGHT, _MOST_FOR, _MOST_AGAINST = 0.2, 5.0, -10.0
-_LEAST_LOG_ODDS = 0.8
+_LEAST_LOG_ODDS = 0.7
 _REWRITTEN_TOKENS = 768
 
 

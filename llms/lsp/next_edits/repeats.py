@@ -14,47 +14,60 @@ from rapidfuzz import fuzz, process
 
 from llms.lsp.document import Document
 from llms.lsp.next_edits.history import Edit, Hunk
-from llms.lsp.next_edits.rules import LEAST_LIKENESS, BlockRule, Example, Kind, Rule, rules_of
+from llms.lsp.next_edits.outline import IMPORT, WORD, Outline, names_defined_by
+from llms.lsp.next_edits.rules import LEAST_LIKENESS, BlockRule, Example, Kind, LineRule, Rule, UseRule, rules_of
 
 _MOST_RULES, _MOST_HUNKS_OF_AN_EDIT = 300, 20
 _MOST_SEARCHED_LINES, _MOST_SIMILAR_LINES = 300, 60
 _PLACES_OF_A_RULE = 4
-_WORD = re.compile(r"\w+")
+_MOST_USES_IN_ANOTHER_FILE, _MOST_WORDS_OF_A_BARE_USE = 5, 3
 
 # Log-odds that a repeat is right, fitted to replayed commits. docs/next-edits.md has the method.
 _BASE_WEIGHTS = {
-    Kind.DELETED_LINES: -6.4,
-    Kind.INSERTED_LINES: -6.5,
-    Kind.OTHER_CASE: -7.8,
-    Kind.RENAME: -6.0,
-    Kind.REPLACED_LINES: -5.3,
-    Kind.SUBSTITUTION: -6.5,
-    Kind.TEMPLATE: -7.0,
+    Kind.DELETED_LINES: -3.6,
+    Kind.DELETED_USE: -3.4,
+    Kind.INSERTED_LINES: -4.1,
+    Kind.OTHER_CASE: -4.3,
+    Kind.RENAME: -3.3,
+    Kind.REPLACED_LINES: -3.0,
+    Kind.SUBSTITUTION: -4.0,
+    Kind.TEMPLATE: -4.6,
 }
 _WEIGHTS = {
-    "surroundings_similarity": 4.0,
-    "is_whole": 1.9,
-    "has_companions": 1.5,
-    "log_kinds": 1.5,
-    "removes_a_word": 1.4,
-    "line_similarity": 1.1,
-    "log_edits": 1.0,
-    "was_repeating": 0.5,
-    "renames_a_definition": 0.5,
-    "log_age": -0.4,
-    "log_uses_of_removed_word": -0.4,
-    "log_rivals": -0.5,
+    "surroundings_similarity": 2.9,
+    "deletes_a_bare_use": 1.5,
+    "line_similarity": 1.4,
+    "log_kinds": 1.3,
+    "is_whole": 0.9,
+    "removes_an_undefined_name": 0.8,
+    "log_edits": 0.7,
+    "log_places_in_other_file": 0.7,
+    "removes_a_word": 0.7,
+    "has_companions": 0.6,
+    "log_deleted_lines": 0.6,
+    "was_repeating": 0.3,
+    "log_age": -0.1,
+    "log_uses_of_removed_word": -0.2,
+    "log_places": -0.3,
+    "log_rivals": -0.4,
+    "log_skipped_analogies": -0.4,
     "adds_a_word": -0.6,
-    "is_in_another_file": -0.7,
-    "grows_differently": -1.0,
-    "is_analogy": -1.4,
-    "misses_a_companion": -1.5,
-    "has_skipped": -1.6,
-    "was_just_written": -1.7,
-    "is_above": -1.5,  # set by hand, since a replay only ever moves down a file
+    "misses_a_companion": -0.6,
+    "unbalances_brackets": -0.7,
+    "defines_a_name_again": -0.8,
+    "has_skipped": -0.9,
+    "adds_an_unknown_word_here": -1.2,
+    "is_in_another_file": -1.2,
+    "is_import": -1.4,
+    "was_just_written": -1.4,
+    "grows_differently": -1.6,
+    "is_analogy": -1.8,
+    "is_behind": -1.5,  # set by hand, since a replay never goes back
 }
-# What stands before a name where it is defined.
-_DEFINES = r"(?:^\s*(?=\w+\s*(?::=|= |: \w.* = ))|\b(?:def|class|fn|func|function|let|mut|var|const|type|struct) )"
+# A use of a renamed definition is broken until it follows, however unlike its line is. Set by hand.
+_LOG_ODDS_OF_A_BROKEN_USE = 2.2
+_NOT_AN_ATTRIBUTE = r"(?<![\w)\]]\.)"
+_COMPOUND_NAME = re.compile(r"[a-z](?:_[a-z]|[A-Z])|[A-Z]_[A-Z]")
 
 
 @attrs.frozen
@@ -69,10 +82,11 @@ class Repeat:
     @functools.cached_property
     def log_odds(self) -> float:
         """How likely it is to be right, before the model has seen it."""
-        return _BASE_WEIGHTS[self.kind] + sum(weight * self.evidence[name] for name, weight in _WEIGHTS.items())
+        total = _BASE_WEIGHTS[self.kind] + sum(weight * self.evidence[name] for name, weight in _WEIGHTS.items())
+        return max(total, _LOG_ODDS_OF_A_BROKEN_USE) if self.evidence["mends_a_broken_use"] else total
 
 
-@attrs.frozen
+@attrs.frozen(slots=False)
 class _Use:
     """One time that the user made a rule's change."""
 
@@ -82,59 +96,66 @@ class _Use:
     hunk: Hunk
     surroundings: str
 
+    @property
+    def renames_a_definition(self) -> bool:
+        """Whether the user changed just that line, and in it just the name that it defines."""
+        is_plain = self.rule.kind is Kind.RENAME and self.example.is_whole and len(self.hunk.old + self.hunk.new) == 2
+        return is_plain and self.rule.needle in names_defined_by(self.example.old)
 
+    @functools.cached_property
+    def renames_a_local(self) -> bool:
+        if not self.renames_a_definition:
+            return False
+        return Outline(self.edit.before.split("\n")).is_local(self.rule.needle, self.hunk.line)
+
+
+_Place = tuple[Document, Hunk]
 _USES = weakref.WeakKeyDictionary[Edit, list[_Use]]()
 
 
 def find_repeats(edits: Sequence[Edit], texts: Mapping[Document, str], current: Document, line: int) -> list[Repeat]:
     """The likeliest comes first. `edits` have the oldest first, and `line` is the cursor's."""
-    uses, ages = collections.defaultdict[Rule, list[_Use]](list), dict[Rule, int]()
-    for age, edit in enumerate(reversed(edits)):
+    uses = collections.defaultdict[Rule, list[_Use]](list)
+    for edit in reversed(edits):
         for use in _uses_in(edit):
             uses[use.rule].append(use)
-            ages.setdefault(use.rule, age)
-    files = {document: _indexed(text) for document, text in texts.items()}
-    written = {each.strip() for edit in edits for hunk in edit.hunks for each in hunk.new}
-    was_repeating = any(used[0].edit is edits[-1] is not used[-1].edit for used in uses.values())
+    search = _Search(edits, {document: _indexed(text) for document, text in texts.items()}, current, line)
+    was_repeating = any(
+        used[0].edit is edits[-1] is not used[-1].edit for rule, used in uses.items() if not isinstance(rule, UseRule)
+    )
 
     repeats = []
     # Rules that arrive at the same change support each other, and those that differ about a line are rivals.
-    support = collections.defaultdict[tuple[Document, Hunk], list[_Use]](list)
+    support = collections.defaultdict[_Place, list[_Use]](list)
     for rule, used in itertools.islice(uses.items(), _MOST_RULES):
-        places = [(document, hunk) for document, file in files.items() for hunk in file.changes_by(rule)]
-        places.sort(key=lambda place: remoteness(place[0], place[1], current, line))
+        if not (places := search.places_of(used)):
+            continue
         for place in places:
             support[place] += used
-        if not places:
-            continue
         exact = [place for place in places if not _is_analogy(rule, place[1])]
-        shared, example = _evidence_for_rule(used, exact), used[0].example
-        for document, found in dict.fromkeys(exact[:_PLACES_OF_A_RULE] + places[:_PLACES_OF_A_RULE]):
-            hunk, missed, is_here = found, False, document is current
+        broken = list(itertools.islice(search.broken_uses(used, places), _PLACES_OF_A_RULE))
+        shared, example = search.evidence_for_rule(used, places, exact), used[0].example
+        for document, found in dict.fromkeys(broken + exact[:_PLACES_OF_A_RULE] + places[:_PLACES_OF_A_RULE]):
+            hunk, missed = found, False
             for companion in example.companions:
                 new = (companion.applied_to(hunk.new[0]),)
                 hunk, missed = attrs.evolve(hunk, new=new), missed or new == hunk.new
-            evidence = {
-                "log_age": math.log1p(ages[rule]),
-                "was_repeating": was_repeating,
-                "is_analogy": _is_analogy(rule, hunk),
-                "misses_a_companion": missed,
-                "is_in_another_file": not is_here,
-                # A rename that began at a use has to go back for the definition.
-                "is_above": is_here and hunk.line < line and not _renames_definition(rule, hunk.old[0]),
-                "was_just_written": any(each.strip() in written for each in hunk.old if _WORD.search(each)),
-            }
             if hunk.old != hunk.new:
                 support[document, hunk] += used
-                evidence |= shared | _evidence_for_place(used, hunk, files[document])
+                evidence = shared | search.evidence_for_place(used, document, hunk)
+                evidence.update(misses_a_companion=missed, mends_a_broken_use=(document, found) in broken)
                 repeats.append(Repeat(document, hunk, rule.kind, example, evidence))
     rivals = collections.Counter((document, hunk.line) for document, hunk in support)
+    close = {(each.document, each.hunk.line) for each in repeats if _is_close_copy(each)}
+    elsewhere = collections.Counter(document for document, _ in close if document is not current)
     for repeat in repeats:
         supporters = support[repeat.document, repeat.hunk]
         repeat.evidence.update(
+            was_repeating=was_repeating,
             log_edits=math.log(len({each.edit for each in supporters})),
             log_kinds=math.log(len({each.rule.kind for each in supporters})),
             log_rivals=math.log(rivals[repeat.document, repeat.hunk.line]),
+            log_places_in_other_file=math.log1p(elsewhere[repeat.document]),
         )
     return sorted(repeats, key=lambda repeat: -repeat.log_odds)
 
@@ -155,42 +176,122 @@ def _uses_in(edit: Edit) -> list[_Use]:
     return _USES[edit]
 
 
-def _evidence_for_rule(used: Sequence[_Use], places: Sequence[tuple[Document, Hunk]]) -> dict[str, float]:
-    latest, last_file = used[0], used[0].edit.document
-    lines = [each.hunk.line for each in used if each.edit.document is last_file]
-    earlier_files = {each.edit.document for each in used} - {last_file}
-    is_whole = any(each.example.is_whole for each in used)
-    return {
-        "is_whole": is_whole,
-        "has_companions": bool(latest.example.companions) and not is_whole,
-        "renames_a_definition": _renames_definition(latest.rule, latest.example.old),
-        "has_skipped": any(
-            document in earlier_files or (document is last_file and min(lines) < hunk.line < max(lines))
+class _Search:
+    """The open files and the recent edits, as they are at one request."""
+
+    def __init__(self, edits: Sequence[Edit], files: Mapping[Document, "_File"], current: Document, line: int) -> None:
+        self._files, self._current, self._line = files, current, line
+        self._ages = {edit: age for age, edit in enumerate(reversed(edits))}
+        self._ages_of_files = {edit.document: self._ages[edit] for edit in edits}
+        hunks = [hunk for edit in edits for hunk in edit.hunks]
+        self._written = {each.strip() for hunk in hunks for each in hunk.new}
+        self._undefined = {name for hunk in hunks for name in _defined_in(hunk.old) - _defined_in(hunk.new)}
+
+    def places_of(self, used: Sequence[_Use]) -> list[_Place]:
+        """Where the rule applies, the nearest first."""
+        rule, places = used[0].rule, list[_Place]()
+        if isinstance(rule, LineRule) and any(each.renames_a_local for each in used):
+            rule = attrs.evolve(rule, pattern=_NOT_AN_ATTRIBUTE + rule.pattern)
+        for document, file in self._files.items():
+            hunks = file.changes_by(rule)
+            if isinstance(rule, UseRule):
+                if document is not used[0].edit.document and file.words[rule.needle] > _MOST_USES_IN_ANOTHER_FILE:
+                    continue
+                hunks = [hunk for hunk in hunks if not file.outline.is_defined(rule.needle, hunk.line)]
+            places += [(document, hunk) for hunk in hunks]
+        return sorted(places, key=lambda place: remoteness(place[0], place[1], self._current, self._line))
+
+    def broken_uses(self, used: Sequence[_Use], places: Sequence[_Place]) -> Iterator[_Place]:
+        """If the user has renamed a definition, the places that can only have meant that one."""
+        if not (use := next((each for each in used if each.renames_a_definition), None)):
+            return
+        old, new_names = use.rule.needle, names_defined_by(use.example.new) - names_defined_by(use.example.old)
+        for document, hunk in places:
+            outline = self._files[document].outline
+            is_undefined = not outline.is_defined(old, hunk.line)
+            if document is use.edit.document:
+                is_broken = is_undefined and any(outline.is_defined(name, hunk.line) for name in new_names)
+            else:
+                # A short name in another file is too often some other thing's.
+                is_use = IMPORT.match(hunk.old[0]) or (is_undefined and _COMPOUND_NAME.search(old))
+                is_broken = bool(is_use) and not use.renames_a_local and not IMPORT.match(use.example.old)
+            if is_broken:
+                yield document, hunk
+
+    def evidence_for_rule(
+        self, used: Sequence[_Use], places: Sequence[_Place], exact: Sequence[_Place]
+    ) -> dict[str, float]:
+        is_whole, skipped = any(each.example.is_whole for each in used), self._count_skipped(used, exact)
+        return {
+            "is_whole": is_whole,
+            "has_companions": bool(used[0].example.companions) and not is_whole,
+            "log_age": math.log1p(self._ages[used[0].edit]),
+            "log_places": math.log1p(len(exact)),
+            "has_skipped": skipped > 0,
+            "log_skipped_analogies": math.log1p(self._count_skipped(used, places) - skipped),
+        }
+
+    def _count_skipped(self, used: Sequence[_Use], places: Sequence[_Place]) -> int:
+        """How many of the places the user has moved past since first making the change."""
+        first = used[-1].edit
+        start = min(each.hunk.line for each in used if each.edit.document is first.document)
+        return sum(
+            self._ages_of_files.get(document, math.inf) <= self._ages[first]
+            and (document is not first.document or hunk.line > start)
+            and self._is_behind(document, hunk)
             for document, hunk in places
-        ),
-    }
+        )
+
+    def _is_behind(self, document: Document, hunk: Hunk) -> bool:
+        """Whether the place is above the cursor, or in a file that the user has edited and left."""
+        return hunk.line < self._line if document is self._current else document in self._ages_of_files
+
+    def evidence_for_place(self, used: Sequence[_Use], document: Document, hunk: Hunk) -> dict[str, float]:
+        file, rule, example = self._files[document], used[0].rule, used[0].example
+        old, new = "\n".join(hunk.old).strip(), "\n".join(hunk.new).strip()
+        old_words, new_words = set(WORD.findall(old)), set(WORD.findall(new))
+        removed, added = old_words - new_words, new_words - old_words
+        growth, around = len(example.new.strip()) - len(example.old.strip()), _surroundings(file.lines, hunk)
+        is_defined = functools.partial(file.outline.is_defined, number=hunk.line)
+        is_here, redefined = document is self._current, _defined_in(hunk.new) - _defined_in(hunk.old)
+        # A rename that began at a use has to go back for the definition.
+        renames_a_definition = rule.kind is Kind.RENAME and rule.needle in names_defined_by(hunk.old[0])
+        return {
+            "is_analogy": _is_analogy(rule, hunk),
+            "is_in_another_file": not is_here,
+            "is_behind": self._is_behind(document, hunk) and not renames_a_definition,
+            "is_import": bool(IMPORT.match(old)),
+            "was_just_written": any(each.strip() in self._written for each in hunk.old if WORD.search(each)),
+            "line_similarity": max(fuzz.ratio(each.example.old.strip(), old) for each in used) / 100,
+            "surroundings_similarity": max(fuzz.ratio(each.surroundings, around) for each in used) / 100,
+            "adds_a_word": bool(added),
+            "adds_an_unknown_word_here": is_here and any(not file.words[each] for each in added),
+            "defines_a_name_again": any(map(is_defined, redefined & added)),
+            "removes_a_word": bool(removed),
+            "removes_an_undefined_name": bool(hunk.new) and not all(map(is_defined, removed & self._undefined)),
+            "log_uses_of_removed_word": math.log(min((file.words[each] for each in removed), default=1)),
+            "deletes_a_bare_use": isinstance(rule, UseRule) and len(old_words) <= _MOST_WORDS_OF_A_BARE_USE,
+            "log_deleted_lines": 0 if hunk.new else math.log(len(hunk.old)),
+            "grows_differently": len(hunk.new) == 1 and len(new) - len(old) != growth,
+            "unbalances_brackets": _open_brackets(old) != _open_brackets(new),
+        }
 
 
-def _evidence_for_place(used: Sequence[_Use], hunk: Hunk, file: "_File") -> dict[str, float]:
-    old, new, example = "\n".join(hunk.old).strip(), "\n".join(hunk.new).strip(), used[0].example
-    old_words, new_words = set(_WORD.findall(old)), set(_WORD.findall(new))
-    growth, around = len(example.new.strip()) - len(example.old.strip()), _surroundings(file.lines, hunk)
-    return {
-        "line_similarity": max(fuzz.ratio(each.example.old.strip(), old) for each in used) / 100,
-        "surroundings_similarity": max(fuzz.ratio(each.surroundings, around) for each in used) / 100,
-        "adds_a_word": bool(new_words - old_words),
-        "removes_a_word": bool(old_words - new_words),
-        "log_uses_of_removed_word": math.log(min((file.words[each] for each in old_words - new_words), default=1)),
-        "grows_differently": len(hunk.new) == 1 and len(new) - len(old) != growth,
-    }
+def _defined_in(lines: Sequence[str]) -> set[str]:
+    return {name for line in lines[:_MOST_SEARCHED_LINES] for name in names_defined_by(line)}
+
+
+def _open_brackets(text: str) -> int:
+    return sum(map(text.count, "([{")) - sum(map(text.count, ")]}"))
+
+
+def _is_close_copy(repeat: Repeat) -> bool:
+    is_exact = repeat.evidence["is_whole"] and not repeat.evidence["is_analogy"] and repeat.kind is not Kind.OTHER_CASE
+    return bool(is_exact) and repeat.evidence["line_similarity"] > 0.8
 
 
 def _is_analogy(rule: Rule, hunk: Hunk) -> bool:
     return isinstance(rule, BlockRule) and list(map(str.strip, hunk.old)) != list(map(str.strip, rule.old))
-
-
-def _renames_definition(rule: Rule, line: str) -> bool:
-    return rule.kind is Kind.RENAME and re.search(rf"{_DEFINES}{rule.needle}\b", line) is not None
 
 
 def _surroundings(lines: Sequence[str], hunk: Hunk) -> str:
@@ -199,14 +300,15 @@ def _surroundings(lines: Sequence[str], hunk: Hunk) -> str:
 
 class _File:
     def __init__(self, text: str) -> None:
-        self._text, self.lines, self.words = text, text.split("\n"), collections.Counter(_WORD.findall(text))
+        self._text, self.lines, self.words = text, text.split("\n"), collections.Counter(WORD.findall(text))
         self._ends = list(itertools.accumulate(len(line) + 1 for line in self.lines))
         self._stripped = [line.strip() for line in self.lines]
+        self.outline = Outline(self.lines)
         self._changes = weakref.WeakKeyDictionary[Rule, list[Hunk]]()
 
     def changes_by(self, rule: Rule) -> list[Hunk]:
         if (changes := self._changes.get(rule)) is None:
-            search = self._lines_like if isinstance(rule, BlockRule) else self._lines_with
+            search = self._lines_like if isinstance(rule, BlockRule) and rule.new else self._lines_with
             numbers = itertools.islice(search(rule.needle), _MOST_SEARCHED_LINES)
             changes = self._changes[rule] = [hunk for each in numbers if (hunk := rule.change_at(self.lines, each))]
         return changes

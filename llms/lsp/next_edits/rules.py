@@ -8,18 +8,20 @@ import re
 from collections.abc import Iterator, Sequence
 
 import attrs
-from rapidfuzz import fuzz
+from rapidfuzz import fuzz, process
 
 from llms.lsp.next_edits.history import Hunk, hunks_between
+from llms.lsp.next_edits.outline import LONGEST_LINE, WORD, indent_of, names_defined_by, statement_end
 
-LONGEST_LINE = 240
-_MOST_BLOCK_LINES, _MOST_PAIRED_LINES, _MOST_WILDCARDS = 12, 20, 3
-# Percentages: for a line to be the edited form of another, and for one line's change to carry over to another.
-_LEAST_SIMILARITY, LEAST_LIKENESS = 50, 60
+_MOST_BLOCK_LINES, _MOST_DELETED_LINES, _MOST_PAIRED_LINES, _MOST_SPLIT_LINES = 12, 60, 20, 200
+_MOST_WILDCARDS = 3
+# Percentages: for a line, or rewrapped lines, to be the edited form of others, and for a change to carry over.
+_LEAST_SIMILARITY, _LEAST_UNWRAPPED_SIMILARITY, LEAST_LIKENESS = 50, 70, 60
 
 _TOKEN = re.compile(r"\w+|[^\S\n]+|.|\n")
 _NAME = re.compile(r"[^\W\d]\w*")
 _WORD_OF_A_NAME = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+|\d+")
+_WRAP = re.compile(r"(?<=[(\[{])\n|,?\n(?=[)\]}])")
 _OPENING, _CLOSING = ("(", "[", "{"), (")", "]", "}")
 _PLAIN = r"[^()\[\]{}]"
 # Any text whose brackets are balanced, two deep.
@@ -38,6 +40,8 @@ class Kind(enum.Enum):
     REPLACED_LINES = enum.auto()
     DELETED_LINES = enum.auto()
     INSERTED_LINES = enum.auto()
+    DELETED_USE = enum.auto()
+    """A statement is deleted that uses a name whose definition was deleted."""
 
 
 @attrs.frozen
@@ -82,7 +86,7 @@ class BlockRule:
         return self.old[0].strip()
 
     def change_at(self, lines: Sequence[str], number: int) -> Hunk | None:
-        indent = _indent(lines[number]).removesuffix(_indent(self.old[0]))
+        indent = indent_of(lines[number]).removesuffix(indent_of(self.old[0]))
         end = number + len(self.old)
         found = tuple(lines[number:end])
         if len(found) < len(self.old) or max(map(len, found)) > LONGEST_LINE:
@@ -118,7 +122,24 @@ def _by_analogy(before: str, after: str, other: str) -> str | None:
     return "".join(tokens).strip("\0")
 
 
-Rule = LineRule | BlockRule
+@attrs.frozen
+class UseRule:
+    """Deletes the statements that use a name."""
+
+    needle: str
+    kind = Kind.DELETED_USE
+
+    def change_at(self, lines: Sequence[str], number: int) -> Hunk | None:
+        old = tuple(lines[number : statement_end(lines, number)])
+        is_use = self.needle in WORD.findall(old[0]) and old[0].lstrip()[0] not in ")]}"
+        return (
+            Hunk(number, old, ())
+            if is_use and len(old) <= _MOST_BLOCK_LINES and max(map(len, old)) <= LONGEST_LINE
+            else None
+        )
+
+
+Rule = LineRule | BlockRule | UseRule
 
 
 @attrs.frozen
@@ -146,15 +167,34 @@ def rules_of(hunk: Hunk, lines: Sequence[str]) -> Iterator[tuple[Rule, Example]]
             yield rule, Example(old, new, is_whole, companions)
     for kind, old_lines, new_lines in _blocks(hunk, lines):
         both = (*old_lines, *new_lines)
-        indent = min((_indent(line) for line in both if line), key=len, default="")
-        is_small = max(len(old_lines), len(new_lines)) <= _MOST_BLOCK_LINES and max(map(len, both)) <= LONGEST_LINE
+        indent = min((indent_of(line) for line in both if line), key=len, default="")
+        most = _MOST_BLOCK_LINES if new_lines else _MOST_DELETED_LINES
+        is_small = max(len(old_lines), len(new_lines)) <= most and max(map(len, both)) <= LONGEST_LINE
         if is_small and old_lines[0].strip() and all(line.startswith(indent) for line in both if line):
             sides = (tuple(line.removeprefix(indent) for line in side) for side in (old_lines, new_lines))
             yield BlockRule(kind, *sides), Example("\n".join(old_lines), "\n".join(new_lines), True)
+    kept = set(WORD.findall("\n".join(hunk.new)))
+    for first, *_ in _statements(hunk.old):
+        for name in sorted(names_defined_by(first) - kept):
+            yield UseRule(name), Example(first, "", not hunk.new)
+
+
+def _statements(lines: Sequence[str]) -> Iterator[tuple[str, ...]]:
+    start = 0
+    while start < min(len(lines), _MOST_SPLIT_LINES):
+        end = statement_end(lines, start) if lines[start].strip() else start + 1
+        if WORD.search(lines[start]):
+            yield tuple(lines[start:end])
+        start = end
 
 
 def _blocks(hunk: Hunk, lines: Sequence[str]) -> Iterator[tuple[Kind, tuple[str, ...], tuple[str, ...]]]:
-    """Inserted lines are tied to the line above them, and to the line below."""
+    """Each deleted statement also counts by itself. Inserted lines are tied to the line above, and to the one below."""
+    new = [line.strip() for line in hunk.new[:_MOST_DELETED_LINES]]
+    for statement in _statements(hunk.old):
+        first = statement[0].strip()
+        if statement != hunk.old and not process.extractOne(first, new, scorer=fuzz.ratio, score_cutoff=LEAST_LIKENESS):
+            yield Kind.DELETED_LINES, statement, ()
     if hunk.old:
         yield Kind.REPLACED_LINES if hunk.new else Kind.DELETED_LINES, hunk.old, hunk.new
     elif any(map(str.strip, hunk.new)):
@@ -165,9 +205,17 @@ def _blocks(hunk: Hunk, lines: Sequence[str]) -> Iterator[tuple[Kind, tuple[str,
 
 
 def _paired_lines(hunk: Hunk) -> Iterator[tuple[str, str]]:
-    """Each old line with the new line that it seems to have become."""
+    """Each old line with the new line that it seems to have become, and rewrapped lines as one."""
     if max(len(hunk.old), len(hunk.new)) > _MOST_PAIRED_LINES:
         return
+    if len(hunk.old) != len(hunk.new) and hunk.old and hunk.new:
+        old, new = _unwrapped(hunk.old), _unwrapped(hunk.new)
+        if (
+            old != new
+            and fuzz.ratio(old, new) >= _LEAST_UNWRAPPED_SIMILARITY
+            and max(len(old), len(new)) <= LONGEST_LINE
+        ):
+            yield old, new
     for index, old in enumerate(hunk.old if hunk.new else ()):
         if len(hunk.old) == len(hunk.new):
             new = hunk.new[index]
@@ -175,7 +223,12 @@ def _paired_lines(hunk: Hunk) -> Iterator[tuple[str, str]]:
             new = max(hunk.new, key=lambda line: fuzz.ratio(old.strip(), line.strip()))
         is_alike = fuzz.ratio(old.strip(), new.strip()) >= _LEAST_SIMILARITY or len(hunk.old) == len(hunk.new) == 1
         if is_alike and old.strip() != new.strip() and max(len(old), len(new)) <= LONGEST_LINE:
-            yield old, _indent(old) + new.lstrip()
+            yield old, indent_of(old) + new.lstrip()
+
+
+def _unwrapped(lines: Sequence[str]) -> str:
+    """The lines as one, as they stood before a formatter wrapped them."""
+    return _WRAP.sub("", "\n".join(map(str.strip, lines))).replace("\n", " ").strip()
 
 
 def _line_rules(old_line: str, new_line: str) -> tuple[list[list[LineRule]], list[LineRule]]:
@@ -198,7 +251,7 @@ def _substitutions(tokens: Sequence[str], start: int, end: int, text: str) -> It
     if _NAME.fullmatch(run) and _NAME.fullmatch(text):
         yield _substitution(Kind.RENAME, run, text)
         yield from _other_cases(run, text)
-    elif _NAME.search(run):
+    elif _NAME.search(run) or (run.isdigit() and len(run) > 1):
         yield _substitution(Kind.SUBSTITUTION, run, text)
     else:
         names = [index for index, token in enumerate(tokens) if _NAME.fullmatch(token)]
@@ -279,7 +332,3 @@ def _whole_words(text: str) -> str:
 
 def _literal(text: str) -> str:
     return text.replace("\\", "\\\\")
-
-
-def _indent(line: str) -> str:
-    return line[: len(line) - len(line.lstrip())]

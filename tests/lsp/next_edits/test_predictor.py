@@ -110,11 +110,12 @@ def test_an_edit_is_carried_through_the_file(text, old, new, expected):
     ids=["a name that grows", "an inserted line"],
 )
 def test_a_weaker_pattern_is_offered_after_its_second_example(text, old, new, places):
-    session = Session(text)
+    session = Session(text, approval=0)
     for place in places:
         assert session.offer() is None
         session.current.text = session.current.text.replace(place.format(old), place.format(new))
         session.predictor.note_change(session.current)
+    session.approval = 20
     assert session.offer().hunk.new[-1].strip() in ("reply.close()", "return self.count", "print(self.count)")
 
 
@@ -123,6 +124,51 @@ def test_a_rename_goes_back_for_the_definition_and_on_to_the_other_files():
     session = Session(TOTAL, other)
     session.type("count +=", "amount +=")
     assert session.accept_all() == [each.replace("count", "amount") for each in (TOTAL, other)]
+
+
+FAR = "\n" * 5
+RENAMES = {
+    "a variable": (
+        "def total(items):\n    @ = 0" + FAR + "    log.info('%d bytes were read in all', @)" + FAR + "    return @\n"
+        "\ndef other(text):\n    return text.count('x')\n",
+    ),
+    "a parameter": ("def repeat(text, @):" + FAR + "    text.count = @" + FAR + "    return [text] * max(@, 1)\n",),
+    "a function, in two files": (
+        "print('The total is', @(sys.argv))" + FAR + "def @(items):\n    pass\n",
+        "from sums import LIMIT, @" + FAR + "assert all(@(row) < LIMIT for row in table)\n",
+    ),
+    "a field": ("class Basket:\n    @: int = 0" + FAR + "    def is_empty(self):\n        return not self.@\n",),
+    "Go": ("func Sum() int {\n\t@ := 0" + FAR + "\tlog.Printf(format, time.Now(), @)\n}\n",),
+    "Rust": ("fn sum() {\n    let mut @ = 0;" + FAR + "    Ok(Summary::new(&self.path, @))\n}\n",),
+    "Java": ("public int sum() {\n  int @ = 0;" + FAR + "  return Math.max(this.floor, @);\n}\n",),
+}
+
+
+@pytest.mark.parametrize("texts", RENAMES.values(), ids=RENAMES)
+def test_a_renamed_definition_is_followed_by_its_own_uses_however_unlike_their_lines(texts):
+    session = Session(*(text.replace("@", "count") for text in texts), approval=0)
+    session.type(*(("def count", "def amount") if "def @" in texts[0] else ("count", "amount")))
+    assert session.accept_all() == [text.replace("@", "amount") for text in texts]
+
+
+def test_a_statement_goes_once_the_definition_that_it_uses_is_deleted():
+    kept = "import json\n{}\ndef load(path):\n{}    return json.load(path)\n"
+    session = Session(kept.format("from checks import verify\n", "    verify(path)\n"))
+    session.current.text = session.current.text.replace("from checks import verify\n", "")
+    session.predictor.note_change(session.current)
+    assert session.accept_all() == [kept.format("", "")]
+
+
+def test_a_change_is_learnt_from_lines_that_were_rewrapped():
+    hunk = Hunk(0, ("reply = fetch(url, timeout)",), ("reply = fetch(", "    url,", "    deadline,", ")"))
+    changes = [rule.change_at(["wait(timeout)"], 0) for rule, _ in rules_of(hunk, hunk.old)]
+    assert Hunk(0, ("wait(timeout)",), ("wait(deadline)",)) in changes
+
+
+def test_one_statement_of_a_deleted_block_is_deleted_elsewhere():
+    hunk = Hunk(0, ("start()", "if verbose:", "    report()"), ())
+    changes = [rule.change_at(["  if verbose:", "      report()"], 0) for rule, _ in rules_of(hunk, hunk.old)]
+    assert Hunk(0, ("  if verbose:", "      report()"), ()) in changes
 
 
 ANALOGIES = {
