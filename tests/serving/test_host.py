@@ -12,7 +12,7 @@ from tests.support.waiting import wait_until
 def test_a_host_that_has_stopped_stays_closed_and_is_not_ready(tiny, monkeypatch):
     with guarded(tiny) as client:
         client.app.state.host.stop()
-        monkeypatch.setattr(client.llm, "_load", lambda: pytest.fail("it loaded again"))
+        monkeypatch.setattr("llms.assembly.load", lambda *_: pytest.fail("it loaded again"))
         assert "tabstop_cache_pages 0" in client.get("/metrics").text
         assert client.get("/health").status_code == client.get("/v1/models").status_code == 503
         with pytest.raises(UnavailableError):  # as a request that was already under way would
