@@ -466,7 +466,7 @@ class _Reply:
 class _ReplyStream(NamedEventStream):
     def __init__(self, generation: Generation, reply: _Reply) -> None:
         super().__init__(generation, reply.events, lambda: [reply.closing(generation, is_streamed=True)])
-        self._opening, self.describe_error = reply.opening(), reply.failure  # type: ignore[assignment]
+        self._opening, self.describe_error = reply.opening(), reply.failure
 
     async def _send_body(self, send: Send) -> None:
         await self._write(send, self._opening)

@@ -5,6 +5,8 @@ import json
 import openai
 import pydantic
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from openai.types.responses import Response, ResponseStreamEvent
 
 from tests.support import chats
@@ -212,3 +214,21 @@ def test_a_failure_in_a_stream_is_its_last_event(llm, client, monkeypatch):
 )
 def test_what_cannot_be_done_is_refused_by_name(client, body, param):
     assert client.refused(PATH, **{"input": "Hello", "stream": True} | body)["param"] == param
+
+
+TYPES = ["message", "reasoning", "function_call", "custom_tool_call_output", "function", "custom", "namespace", "other"]
+ODD = st.sampled_from([None, "", "a", "user", "{", "\ud83d", 1, [], {}, [{}], [{"name": "a"}], [{"type": "other"}]])
+NAMES = st.sampled_from(["role", "content", "summary", "name", "namespace", "arguments", "output", "tools", "format"])
+OBJECTS = st.builds(
+    lambda kind, others: {"type": kind, "role": "assistant", "name": "a"} | others,
+    st.sampled_from(TYPES) | ODD,
+    st.dictionaries(NAMES, ODD, max_size=1),
+)
+LISTS = st.lists(OBJECTS, min_size=1, max_size=2)
+
+
+@settings(max_examples=150)
+@given(st.fixed_dictionaries({}, optional={"input": LISTS, "tools": LISTS, "tool_choice": OBJECTS}))
+def test_no_odd_item_or_tool_gets_a_500(client, fields):
+    response = client.post(PATH, content=json.dumps({"input": "a", "max_output_tokens": 1} | fields))
+    assert response.status_code in (200, 400), response.text
