@@ -14,17 +14,18 @@ MANUAL = (PROJECT / "docs" / "agents.md").read_text()
 
 
 class Opencode:
-    heading, settings_file, shell, context_for_one_file = "opencode", ".config/opencode/opencode.json", "bash", 24000
+    heading, settings_file, shell, short_context = "opencode", ".config/opencode/opencode.json", "bash", 24000
 
     def command(self, task):
-        return [extras.program("opencode"), "run", task]
+        # After an overflow it ends with status 1, though it has compacted and finished.
+        return ["sh", "-c", '"$0" run "$1" || test $? = 1', extras.program("opencode"), task]
 
     def fix(self, path, old, new):
         return call("read", filePath=path), call("edit", filePath=path, oldString=old, newString=new)
 
 
 class ClaudeCode:
-    heading, settings_file, shell, context_for_one_file = "Claude Code", ".claude/settings.json", "Bash", 30000
+    heading, settings_file, shell, short_context = "Claude Code", ".claude/settings.json", "Bash", 30000
 
     def command(self, task):
         return [extras.program("claude"), "-p", task, "--allowedTools", "Read,Edit,Bash"]
@@ -66,7 +67,7 @@ def test_it_compacts_its_history_on_an_overflow_and_finishes(agent, tmp_path):
     english = "".join(pydoc_data.topics.topics.values())
     files = {f"{number}.txt": english[number * 12000 :][:12000] for number in range(5)}
     reads = [call(agent.shell, command=f"cat {name}; truncate -s 0 {name}", description="Read") for name in files]
-    done = run(agent, tmp_path, files, [*reads, "All is read."], context_length=agent.context_for_one_file)
+    done = run(agent, tmp_path, files, [*reads, "All is read."], context_length=agent.short_context)
     assert "All is read." in done.output
     assert agents.SIDE_REPLY not in done.turns[0].prompt
     assert agents.SIDE_REPLY in done.turns[-1].prompt

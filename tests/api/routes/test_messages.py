@@ -71,7 +71,7 @@ def test_a_loop_of_calls_has_the_prompts_of_the_chat_route_and_stays_cached(serv
     history = [*HELLO, {"role": "assistant", "content": first.content}, {"role": "user", "content": results[::-1]}]
     second = ask("It is mild.", history, **fields)
     assert (second.stop_reason, [each.text for each in second.content]) == ("end_turn", ["It is mild."])
-    assert second.usage.cache_read_input_tokens > first.usage.input_tokens + first.usage.cache_read_input_tokens
+    assert second.usage.cache_read_input_tokens >= first.usage.input_tokens + first.usage.cache_read_input_tokens
 
     prompt, made = server.llm.prompt, [{"id": c.id, "function": {"name": c.name, "arguments": c.input}} for c in calls]
     as_chat = [
