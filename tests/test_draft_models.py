@@ -8,6 +8,8 @@ from configs.errors import InvalidValueError
 from configs.server_config import ModelEntry, ServerConfig
 from llms import LLM
 from llms.cli.remote import print_status
+from llms.serving import memory
+from llms.serving.models import Catalogue, ServedModel
 from tests.serving.test_models import ask, loaded, serving_all
 from tests.support import checkpoints
 from tests.support.engines import Costs
@@ -114,6 +116,18 @@ def test_a_served_model_drafts_for_another_with_its_weights_loaded_and_counted_o
     with serving_all(small, large, memory_mb=needed - 0.001, **SMALL) as client:
         assert ask(client, "large")["choices"] == first
         assert loaded(client) == {"large"}
+
+
+def test_on_torch_a_served_draft_model_counts_twice(tiny):
+    entries = (ModelEntry(model=str(tiny("qwen2")), name="small"), ModelEntry(model=str(tiny("qwen3.5"))))
+    totals = {}
+    for backend in ("native", "torch"):
+        models = [
+            ServedModel(LLM.for_model(each.model, backend=backend, draft_model=draft, **SMALL), each)
+            for each, draft in zip(entries, (None, "small"), strict=True)
+        ]
+        totals[backend] = memory.together(list(memory.share_out(Catalogue(models).models, 100).values()))
+    assert totals["torch"] - totals["native"] == models[0].card.weight_bytes
 
 
 class InProcess:

@@ -3,7 +3,6 @@
 import collections
 import itertools
 import math
-from collections.abc import Hashable
 
 import attrs
 
@@ -76,12 +75,12 @@ class Outlook:
 
 
 class DraftControl:
-    """Greedy and sampled replies agree with a draft at different rates, so each `kind` of reply has its own."""
+    """Greedy and sampled replies agree with a draft at different rates, so each kind has its own."""
 
     def __init__(self, cheap_rows: int) -> None:
         self.target, self._draft = StepCost(cheap_rows), StepCost(cheap_rows)
-        self._rates = collections.defaultdict[Hashable, _Mean](lambda: _Mean(_HOPED_RATE, memory=48))
-        self._by_confidence: dict[Hashable, _Mean] = {}
+        self._rates = collections.defaultdict[bool, _Mean](lambda: _Mean(_HOPED_RATE, memory=48))
+        self._by_confidence: dict[tuple[bool, int], _Mean] = {}
         self._lengths = {priority: _Mean(length, memory=16) for priority, length in _USUAL_LENGTHS.items()}
         self._probing_seconds = 0.0
         self._is_warm = False
@@ -98,9 +97,9 @@ class DraftControl:
             self._draft.observe(rows, seconds)
         self._is_warm = True
 
-    def observe_guess(self, kind: Hashable, logprob: float, is_right: bool) -> None:
-        self._rates[kind].add(is_right)
-        self._bin(kind, logprob).add(is_right)
+    def observe_guess(self, is_greedy: bool, logprob: float, is_right: bool) -> None:
+        self._rates[is_greedy].add(is_right)
+        self._bin(is_greedy, logprob).add(is_right)
 
     def observe_reply(self, priority: Priority, length: int) -> None:
         self._lengths[priority].add(length)
@@ -108,20 +107,20 @@ class DraftControl:
     def observe_probe(self, seconds: float) -> None:
         self._probing_seconds -= seconds + self.target.per_row
 
-    def reward_probe(self, kind: Hashable) -> None:
+    def reward_probe(self, is_greedy: bool) -> None:
         """A right guess buys two more, so a draft model that has become right is soon back in use."""
-        if self.rate(kind) < _HOPED_RATE and self.outlook(_HOPED_RATE, 1, 1, 1, LONGEST).saving_a_token:
+        if self.rate(is_greedy) < _HOPED_RATE and self.outlook(_HOPED_RATE, 1, 1, 1, LONGEST).saving_a_token:
             self._probing_seconds += 2 * (self._draft_seconds(1) + self.target.per_row)
 
     # Estimates
 
-    def rate(self, kind: Hashable) -> float:
+    def rate(self, is_greedy: bool) -> float:
         """The chance that the next guess is right, if those before it are."""
-        return self._rates[kind].value
+        return self._rates[is_greedy].value
 
-    def chance(self, kind: Hashable, logprob: float) -> float:
+    def chance(self, is_greedy: bool, logprob: float) -> float:
         """The same, for a guess to which the draft model gave this logprob."""
-        return self._bin(kind, logprob).value
+        return self._bin(is_greedy, logprob).value
 
     def outlook(self, rate: float, rows: int, sequences: int, drafting: int, room: int) -> Outlook:
         """For a step of `rows` with `room` for more, in which `drafting` of the `sequences` may get drafts."""
@@ -155,8 +154,10 @@ class DraftControl:
     def _draft_seconds(self, rows: int) -> float:
         return self._draft(rows) if self._draft.is_measured else _HOPED_COST * self.target(rows)
 
-    def _bin(self, kind: Hashable, logprob: float) -> _Mean:
+    def _bin(self, is_greedy: bool, logprob: float) -> _Mean:
         place = min(int(math.exp(logprob) * _CONFIDENCE_BINS), _CONFIDENCE_BINS - 1)
-        if (found := self._by_confidence.get((kind, place))) is None:
-            found = self._by_confidence[kind, place] = _Mean(0.2 + 0.8 * (place + 0.5) / _CONFIDENCE_BINS, memory=128)
+        if (found := self._by_confidence.get((is_greedy, place))) is None:
+            found = self._by_confidence[is_greedy, place] = _Mean(
+                0.2 + 0.8 * (place + 0.5) / _CONFIDENCE_BINS, memory=128
+            )
         return found

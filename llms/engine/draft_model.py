@@ -4,10 +4,11 @@ The draft model has its own scheduler and pages, in which a *shadow* follows eac
 samples with its sequence's options and random numbers, so where the two models agree they draw the same token.
 """
 
+import itertools
 import logging
 import statistics
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 import attrs
 from rapidfuzz.distance import Prefix
@@ -43,7 +44,7 @@ class _Follower:
     """That all of `draft` is right."""
 
     @property
-    def kind(self) -> bool:
+    def is_greedy(self) -> bool:
         return not self.sequence.sampling.temperature
 
     @property
@@ -99,9 +100,9 @@ class DraftModel:
         written = follower.sequence.tokens[len(shadow.tokens) :]
         right = Prefix.similarity([guess.token for guess in guesses], written)
         for place, guess in enumerate(guesses[: min(right + 1, len(written))]):
-            self.control.observe_guess(follower.kind, guess.logprob or 0.0, place < right)
+            self.control.observe_guess(follower.is_greedy, guess.logprob or 0.0, place < right)
         if follower.is_probe and right:
-            self.control.reward_probe(follower.kind)
+            self.control.reward_probe(follower.is_greedy)
         # A hybrid's guesses left its state alone, and an MTP head's lacked the true hidden states, so they run again.
         may_keep = not (self.scheduler.snapshots or self.backend.reads_target)
         kept = min(right, len(guesses) - 1, len(written) - 1)
@@ -114,27 +115,38 @@ class DraftModel:
     def _add_drafts(self, batch: list[Work], target: Scheduler, jobs: Mapping[int, Job]) -> None:
         control = self.control
         works = {follower: work for work in batch if (follower := self._candidate(work, jobs[work.sequence.job]))}
+        if len(self._followers) > 1:
+            works = {follower: works[follower] for follower in self._fitting() if follower in works}
         replaced = sum(len(work.draft) for work in works.values())
         rows = sum(work.stop - work.start + len(work.draft) for work in batch) - replaced
         room = min(target.most_rows_with_drafts(len(batch), rows) - rows, self.backend.step_tokens)
         if room <= 0 or not works:
             return
         followers = list(works)[:room]
-        rate = statistics.fmean(control.rate(each.kind) for each in followers)
+        rate = statistics.fmean(control.rate(each.is_greedy) for each in followers)
         outlook = control.outlook(rate, rows, len(batch), len(followers), room)
         if chosen := [each for each in followers if self._pays(each, outlook)]:
             # The others keep the drafts that they have.
             room -= sum(len(work.draft) for each, work in works.items() if each not in chosen)
             self._draft(chosen, outlook, room)
+            room -= sum(len(each.draft) for each in chosen)
+            for follower in chosen:
+                # While its prompt is still being prefilled, it too keeps the draft that it has.
+                if follower.guesses or (room := room - len(works[follower].draft)) < 0:
+                    target.replace_draft(works[follower], follower.draft)
         elif control.may_probe((nearest := min(followers, key=lambda each: each.behind)).behind):
-            chosen, began = [nearest], self.clock()
-            if self._catch_up(chosen) and not replaced and (token := nearest.guesses[0].token) >= 0:
-                nearest.draft = [token]
-            nearest.is_probe = True
+            began, nearest.is_probe = self.clock(), True
+            if self._catch_up([nearest]) and not replaced and (token := nearest.guesses[0].token) >= 0:
+                target.replace_draft(works[nearest], [token])
             control.observe_probe(self.clock() - began)
-        for follower in chosen:
-            if not follower.is_probe or follower.draft:
-                target.replace_draft(works[follower], follower.draft)
+
+    def _fitting(self) -> Iterator[_Follower]:
+        """The oldest that the cache holds together. More would preempt each other, and be prefilled again and again."""
+        pages = self.backend.page_count
+        for follower in itertools.islice(self._followers.values(), self.backend.max_sequences):
+            if (needed := -(-(len(follower.sequence.tokens) + LONGEST) // self.backend.page_size)) <= pages:
+                pages -= needed
+                yield follower
 
     def _candidate(self, work: Work, job: Job) -> _Follower | None:
         sequence, task = work.sequence, job.task
@@ -143,12 +155,11 @@ class DraftModel:
         if (room := min(job.room_for_draft(sequence), self.backend.context_length - len(sequence.tokens))) <= 0:
             return None
         if (follower := self._followers.get(sequence)) is None:
-            assert self.scheduler.cache
-            _, cached = self.scheduler.cache.match(sequence.salt, sequence.tokens, len(sequence.tokens) - 1)
+            cached = self.scheduler.cached_length(sequence.salt, sequence.tokens[:-1])
             follower = self._followers[sequence] = _Follower(sequence, job, cached)
         follower.room, follower.draft, follower.chance, follower.is_probe = room, [], 1.0, False
         # A draft that is looked up costs nothing to make.
-        return None if work.draft and sequence.draft_chance >= self.control.rate(follower.kind) else follower
+        return None if work.draft and sequence.draft_chance >= self.control.rate(follower.is_greedy) else follower
 
     def _pays(self, follower: _Follower, outlook: Outlook) -> bool:
         task = follower.job.task
@@ -166,11 +177,11 @@ class DraftModel:
                 longer = [*follower.draft, guess.token]
                 if room <= 0 or guess.token < 0 or not follower.job.may_draft(follower.sequence, longer):
                     continue
-                follower.chance *= control.chance(follower.kind, guess.logprob or 0.0)
+                follower.chance *= control.chance(follower.is_greedy, guess.logprob or 0.0)
                 if control.is_worth_checking(outlook, follower.chance):
                     follower.draft, room = longer, room - 1
                     going_on.append(follower)
-            chances = {each: each.chance * control.rate(each.kind) for each in going_on}
+            chances = {each: each.chance * control.rate(each.is_greedy) for each in going_on}
             live = [each for each in going_on if control.is_worth_checking(outlook, chances[each])]
             live = [each for each in live if len(each.draft) < min(each.room, LONGEST)][: max(0, room)]
             live = self._guess(live) if control.is_worth_guessing(outlook, [chances[each] for each in live]) else []

@@ -5,7 +5,7 @@ import ctypes
 import gc
 import math
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 
 import attrs
 
@@ -36,7 +36,7 @@ class MemoryShare:
     cache_mb: float | None
     memory_mb: float | None = None
     """Set only for an offloaded model, which keeps its weights and its KV cache within this."""
-    weights: Mapping[ServedModel, int] = attrs.Factory(dict)
+    weights: Mapping[Hashable, int] = attrs.Factory(dict)
     """The part of `bytes` that is for its own weights, and for its draft model's."""
 
 
@@ -119,8 +119,12 @@ def _draft_caches(model: ServedModel) -> float:
     return DRAFT_CACHE_SHARE if model.draft_name else 0
 
 
-def _weights(model: ServedModel, device: str) -> dict[ServedModel, int]:
-    return {each: _weight_bytes(each, device) for each in (model, model.draft) if each}
+def _weights(model: ServedModel, device: str) -> dict[Hashable, int]:
+    weights: dict[Hashable, int] = {model: _weight_bytes(model, device)}
+    if draft := model.draft:
+        is_shared = device == "cpu" and draft.is_native_on_cpu  # torch loads a copy for each use
+        weights[draft if is_shared else (draft, model)] = _weight_bytes(draft, device)
+    return weights
 
 
 def _weight_bytes(model: ServedModel, device: str) -> int:

@@ -152,6 +152,13 @@ class ServedModel:
         return self.draft.name if self.draft else settings.draft_model if drafts else None
 
     @property
+    def is_native_on_cpu(self) -> bool:
+        """Whether, on a CPU, a built-in family would give it to the native backend."""
+        family = type(self.llm)
+        is_described = family in families.built_in() and family.read_decoder is not LLM.read_decoder
+        return is_described and self.llm.settings.backend != "torch"
+
+    @property
     def stored_draft(self) -> dict[str, str]:
         """The setting that finds its draft model in the store, if it has one."""
         return {"draft_model": str(self.draft.stored.tag)} if self.draft else {}

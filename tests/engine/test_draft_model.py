@@ -39,7 +39,7 @@ def right_for(share, height_if_wrong=12.0):
 
 @contextlib.contextmanager
 def pair(draft_script, script=writer, target=TARGET, draft=DRAFT, **draft_settings):
-    with scripted(script, draft=ScriptedBackend(draft_script, **SIZES, **draft_settings), **SIZES) as driver:
+    with scripted(script, draft=ScriptedBackend(draft_script, **SIZES | draft_settings), **SIZES) as driver:
         yield driver, Costs(driver.engine, target, draft)
 
 
@@ -126,6 +126,18 @@ def test_a_few_sequences_share_the_draft_models_steps_and_a_full_batch_gets_none
     with pair(right_for(0.9)) as (driver, costs):
         play(driver, 8, 60)
         assert not costs.rows["draft"]
+
+
+def test_sequences_that_do_not_fit_the_draft_models_cache_together_do_not_push_each_other_out():
+    with pair(right_for(0.9), pages=25) as (driver, costs):
+        visit = {"options": {"max_tokens": 150, **GREEDY}, "arrives": 0, "cancels": None}
+        # The first has some drafts to look up, and needs none from the model in those steps.
+        (first,) = driver.run(prompt(1, 200), **visit["options"], cache_salt="apart")
+        patchy = [token if place % 30 < 15 else 250 for place, token in enumerate(ids_of(first))]
+        predicted = visit | {"options": visit["options"] | {"prediction": patchy}}
+        costs.rows["draft"].clear()
+        traffic.play(driver, [predicted | {"ids": prompt(1, 200)}, visit | {"ids": prompt(2, 200)}])
+        assert sum(costs.rows["draft"]) < 1.2 * 2 * 350
 
 
 def spread(context):
