@@ -31,7 +31,8 @@ def test_the_chosen_model_gets_the_code_in_its_own_format(user, facts):
     expect(warning).to_be_visible()
 
 
-def test_chat_starts_with_the_model_for_chat_and_each_view_keeps_its_choice(user):
+def test_chat_starts_with_the_model_for_chat_and_each_view_keeps_its_choice(user, script):
+    script.say("Hello.")
     expect(user.field("Model").locator("option")).to_have_text(["coder", "talker"])
     expect(user.model).to_have_text("coder")
     user.show("Chat")
