@@ -21,7 +21,9 @@ def as_plain_messages(messages: Sequence[Json], tools: Sequence[Json]) -> list[J
     for message in messages:
         is_result = message["role"] == "tool"
         if is_result:
-            message = {"role": "user", "content": f"<tool_response>\n{message['content']}\n</tool_response>"}
+            # Shown the bare tags, a small model copies them and calls the tool again.
+            lead = "" if follows_result else "The tool returned:\n"
+            message = {"role": "user", "content": f"{lead}<tool_response>\n{message['content']}\n</tool_response>"}
         if follows_result and message["role"] == "user":  # one turn, since many templates insist that roles alternate
             plain[-1] = {**message, "content": f"{plain[-1]['content']}\n{message['content']}"}
         else:

@@ -116,7 +116,8 @@ def test_a_template_with_no_place_for_tools_gets_them_in_its_messages(speaking):
     llm.chat([*HELLO, asked, *results], tools=[CLOCK])
     assert llm.prompt.startswith('[user]You can call these tools:\n{"name": "clock"}\n')
     assert llm.prompt.endswith(
-        f"Hello[assistant]{CALL}[user]<tool_response>\na\n</tool_response>\n<tool_response>\nb\n</tool_response>"
+        f"Hello[assistant]{CALL}[user]The tool returned:\n<tool_response>\na\n</tool_response>\n"
+        "<tool_response>\nb\n</tool_response>"
     )
 
 
