@@ -97,7 +97,10 @@ export class ChatProvider implements vscode.LanguageModelChatProvider {
       listener.dispose();
     }
     for (const { id, name, input } of calls) {
-      progress.report(new vscode.LanguageModelToolCallPart(id, name, parse(input || "{}")));
+      const whole = parse(input);
+      if (whole) {
+        progress.report(new vscode.LanguageModelToolCallPart(id, name, whole));
+      }
     }
   }
 
@@ -135,5 +138,11 @@ function textOf(parts: readonly unknown[]): string {
   return parts.map((part) => (part instanceof vscode.LanguageModelTextPart ? part.value : "")).join("");
 }
 
-// eslint-disable-next-line @typescript-eslint/no-unsafe-return
-const parse = (source: string): object => JSON.parse(source);
+/** A call that was cut off has no whole arguments. Its text has come as content. */
+function parse(source: string): object | undefined {
+  try {
+    return JSON.parse(source) as object;
+  } catch {
+    return undefined;
+  }
+}
