@@ -261,7 +261,7 @@ def test_an_untitled_file_gets_suggestions_once_it_has_a_language(code):
 
 
 def test_the_first_tab_only_jumps_to_an_edit_that_is_out_of_sight(code):
-    text = "def total(items):\n    count = 0\n" + "\n" * 59 + "def totals(items):\n    count = 0\n"
+    text = "def total(items):\n    count = 0\n" + "\n" * 60 + "    return count\n"
     code.open("far.py", text)
     code.press("ArrowDown", "Control+ArrowRight", "Control+Backspace")
     code.page.keyboard.insert_text("amount")  # at once, since the hint for half of the name would read the same

@@ -57,7 +57,7 @@ def completions(recorder):
 
 
 def test_a_rename_is_carried_through_this_file_and_another(editor):
-    editor.open("b.py", "def more(count, item):\n    pass\n")
+    editor.open("b.py", "for item in rest:\n    count += item.size\n")
     rename(editor)
     name, line, offered = "a.py", 1, []
     while found := edits(editor, name, line):
@@ -67,7 +67,7 @@ def test_a_rename_is_carried_through_this_file_and_another(editor):
         editor.change(name, range=edit["range"], text=edit["text"])
         assert "error" not in editor.run(edit["command"]["command"], *edit["command"]["arguments"])
     here = [("a.py", 1, each, "amount") for each in (span(3, 8, 13), span(4, 10, 15), span(5, 11, 16))]
-    assert offered == [*here, ("b.py", 0, span(0, 9, 14), "amount")]
+    assert offered == [*here, ("b.py", 0, span(1, 4, 9), "amount")]
 
 
 @pytest.mark.parametrize("model", ["coder", "sweepai/sweep-next-edit-1.5B"])
