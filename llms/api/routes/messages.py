@@ -271,7 +271,7 @@ class _Reply:
         if not self._has_started:
             self._has_started = True
             usage = {"input_tokens": len(self._task.prompt), "output_tokens": 0}
-            empty = {"content": [], "stop_reason": None, "stop_sequence": None, "usage": usage}
+            empty: Json = {"content": [], "stop_reason": None, "stop_sequence": None, "usage": usage}
             yield {"type": "message_start", "message": self._head | empty}
         pieces = list(in_order(event))
         for kind, piece in pieces:
