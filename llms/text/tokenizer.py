@@ -232,7 +232,11 @@ def added_tokens(spec: Mapping[str, Any], markers: Iterable[str]) -> list[dict[s
 
 def _built(spec: Mapping[str, Any]) -> tokenizers.Tokenizer:
     # The standard library takes a third of a second to write a large vocabulary.
-    return tokenizers.Tokenizer.from_buffer(orjson.dumps(spec))
+    tokenizer = tokenizers.Tokenizer.from_buffer(orjson.dumps(spec))
+    if isinstance(tokenizer.model, tokenizers.models.BPE):
+        # Each thread keeps its cache of words for ever, so each load of a model would leak megabytes of clients' text.
+        tokenizer.model._resize_cache(0)
+    return tokenizer
 
 
 def _without_markers(spec: Mapping[str, Any]) -> tokenizers.Tokenizer:
