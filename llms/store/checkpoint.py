@@ -106,7 +106,11 @@ class Description:
 
     @functools.cached_property
     def tokenizer_spec(self) -> dict[str, Any]:
-        return self.json("tokenizer.json")
+        spec = self.json("tokenizer.json")
+        # Nothing here reads the merges. As objects they would take memory that Python seldom gives back.
+        if isinstance(model := spec.get("model"), dict) and "merges" in model:
+            model["merges"] = orjson.Fragment(orjson.dumps(model["merges"]))
+        return spec
 
     @functools.cached_property
     def tokenizer_config(self) -> dict[str, Any]:

@@ -3,11 +3,12 @@
 transformers' wrapper is left out on purpose: it changes the ids of some code models, and tidies spaces away.
 """
 
+import array
 import bisect
 import functools
 import itertools
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import orjson
@@ -123,16 +124,18 @@ class Tokenizer:
 
     def starting_with(self, data: bytes) -> list[int]:
         """The ordinary tokens whose bytes start with `data`."""
-        spellings, ids = self._by_spelling
-        first = bisect.bisect_left(spellings, data)
-        return ids[first : bisect.bisect_right(spellings, data, first, key=lambda spelling: spelling[: len(data)])]
+        return self._tokens_where(lambda token: self.token_bytes(token)[: len(data)], data)
 
     def agreeing_with(self, data: bytes) -> list[int]:
         """The ordinary tokens that start with `data`, or that `data` starts with."""
-        (spellings, ids), found = self._by_spelling, self.starting_with(data)
-        for part in (data[:length] for length in range(1, len(data))):
-            found += ids[bisect.bisect_left(spellings, part) : bisect.bisect_right(spellings, part)]
+        found = self.starting_with(data)
+        for length in range(1, len(data)):
+            found += self._tokens_where(self.token_bytes, data[:length])
         return found
+
+    def _tokens_where(self, spell: Callable[[int], bytes], data: bytes) -> list[int]:
+        first = bisect.bisect_left(ids := self._by_spelling, data, key=spell)
+        return ids[first : bisect.bisect_right(ids, data, first, key=spell)].tolist()
 
     def decode(self, ids: Sequence[int]) -> str:
         """The inverse of `encode`."""
@@ -200,9 +203,9 @@ class Tokenizer:
         return probe.ids[: first[0]], probe.ids[first[-1] + 1 : second[0]], probe.ids[second[-1] + 1 :]
 
     @functools.cached_property
-    def _by_spelling(self) -> tuple[list[bytes], list[int]]:
-        ids = sorted((token for token in range(self.size) if token not in self.special_ids), key=self.token_bytes)
-        return list(map(self.token_bytes, ids)), ids
+    def _by_spelling(self) -> "array.array[int]":
+        ordinary = (token for token in range(self.size) if token not in self.special_ids)
+        return array.array("i", sorted(ordinary, key=self._spell))
 
     @functools.cached_property
     def _special_spelling(self) -> re.Pattern[str]:
