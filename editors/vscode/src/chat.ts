@@ -141,7 +141,8 @@ function textOf(parts: readonly unknown[]): string {
 /** A call that was cut off has no whole arguments. Its text has come as content. */
 function parse(source: string): object | undefined {
   try {
-    return JSON.parse(source) as object;
+    const value: unknown = JSON.parse(source);
+    return typeof value === "object" && value !== null ? value : undefined;
   } catch {
     return undefined;
   }
