@@ -9,7 +9,7 @@ import attrs
 
 from configs.errors import ModelError
 from llms.store.gguf import windowed
-from llms.store.gguf.conversion import Conversion, Metadata, in_layers
+from llms.store.gguf.conversion import Conversion, Metadata, fused_attention, in_layers
 from llms.store.gguf.hybrids import hybrid_conversion
 
 if TYPE_CHECKING:
@@ -92,8 +92,7 @@ def _rotary_config(metadata: Metadata) -> dict[str, Any]:
 
 def _llama_like(metadata: Metadata, own: dict[str, Any], names: Mapping[str, str] = _LLAMA_NAMES) -> Conversion:
     config = _rotary_config(metadata) | own
-    queries, keys = (config["head_dim"] * config[heads] for heads in ("num_attention_heads", "num_key_value_heads"))
-    return Conversion(config, names, fused={"attn_qkv": {"attn_q": queries, "attn_k": keys, "attn_v": keys}})
+    return Conversion(config, names, fused=fused_attention(config))
 
 
 def _rms_epsilon(metadata: Metadata) -> dict[str, Any]:

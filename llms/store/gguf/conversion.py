@@ -53,5 +53,10 @@ class Conversion:
             yield self.names[kind].format(layer), self.rearrange(kind, tensor)
 
 
+def fused_attention(config: Mapping[str, Any]) -> dict[str, dict[str, int]]:
+    queries, keys = (config["head_dim"] * config[heads] for heads in ("num_attention_heads", "num_key_value_heads"))
+    return {"attn_qkv": {"attn_q": queries, "attn_k": keys, "attn_v": keys}}
+
+
 def in_layers(prefix: str, **names: str) -> dict[str, str]:
     return {ours: f"{prefix}.{{}}.{theirs}" for ours, theirs in names.items()}

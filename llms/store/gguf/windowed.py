@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import attrs
 
 from llms.store.blocks import BlockMatrix
-from llms.store.gguf.conversion import Conversion, Metadata, in_layers
+from llms.store.gguf.conversion import Conversion, Metadata, fused_attention, in_layers
 from llms.store.gguf.header import damaged
 
 if TYPE_CHECKING:
@@ -94,7 +94,7 @@ def gemma4(base: Conversion, metadata: Metadata, tensors: Collection[str]) -> Co
         "head_dim": metadata["attention.key_length_swa"],
         "num_key_value_heads": key_heads[0],
         "per_layer_config": {n: {"head_dim": config["head_dim"], "num_key_value_heads": key_heads[n]} for n in full},
-        "attention_k_eq_v": f"blk.{full[0]}.attn_v.weight" not in tensors,
+        "attention_k_eq_v": not any(f"blk.{full[0]}.attn_{part}.weight" in tensors for part in ("v", "qkv")),
         "num_kv_shared_layers": metadata.get("attention.shared_kv_layers", 0),
         "intermediate_size": widths[0],
         "use_double_wide_mlp": widths[-1] != widths[0],
@@ -109,7 +109,7 @@ def gemma4(base: Conversion, metadata: Metadata, tensors: Collection[str]) -> Co
             "top_k_experts": metadata["expert_used_count"],
             "moe_intermediate_size": metadata["expert_feed_forward_length"],
         }
-    return _StackingConversion(config, {**base.names, **_GEMMA3_NAMES, **_GEMMA4_NAMES})
+    return _Gemma4Conversion(config, {**base.names, **_GEMMA3_NAMES, **_GEMMA4_NAMES, "attn_qkv": ""})
 
 
 def gpt_oss(base: Conversion, metadata: Metadata, _: Collection[str]) -> Conversion:
@@ -195,6 +195,13 @@ class _StackingConversion(Conversion):
         if gate.shape != up.shape or gate.ndim < 2:
             raise damaged()
         return torch.stack([gate, up], dim=2).flatten(1, 2) if self.alternates else torch.cat([gate, up], 1), encoding
+
+
+class _Gemma4Conversion(_StackingConversion):
+    def convert(self, kind: str, layer: str, tensor: Tensor) -> Iterator[tuple[str, Tensor]]:
+        """Its global layers have other heads, so joined queries, keys and values are split by layer."""
+        own = self.config | self.config["per_layer_config"].get(int(layer or 0), {})
+        return Conversion(own, self.names, fused=fused_attention(own)).convert(kind, layer, tensor)
 
 
 def _dequantised(experts: Tensor, encoding: str | None) -> Tensor:
