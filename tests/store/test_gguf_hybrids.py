@@ -55,14 +55,18 @@ def test_llama_cpp_gives_the_same_top_tokens(tmp_path, name):
 
 
 def differences_from_llama_cpp(file):
+    with Server([extras.program("llama-server"), "-m", file, "-t", 1, "-np", 1, "-c", 256]) as peer:
+        return differences_from(peer, file)
+
+
+def differences_from(peer, file):
     """After each of some prompts, the largest among the five best logprobs, by token and by rank."""
     lengths = range(1, len(IDS), 10)
     with LLM.from_pretrained(file) as llm:
         ours = all_logits(llm.backend, IDS).log_softmax(-1)[[length - 1 for length in lengths]]
-    with Server([extras.program("llama-server"), "-m", file, "-t", 1, "-np", 1, "-c", 256]) as peer:
-        # The bias comes after the logprobs. It makes the reply a whole character, or they would be held back.
-        body = {"n_predict": 1, "n_probs": 5, "cache_prompt": False, "logit_bias": [[70, 100]]}
-        replies = [peer.post("/completion", body | {"prompt": IDS[:length]}) for length in lengths]
+    # The bias comes after the logprobs. It makes the reply a whole character, or they would be held back.
+    body = {"n_predict": 1, "n_probs": 5, "cache_prompt": False, "logit_bias": [[70, 100]]}
+    replies = [peer.post("/completion", body | {"prompt": IDS[:length]}) for length in lengths]
     tops = [reply["completion_probabilities"][0]["top_logprobs"] for reply in replies]
     ids, theirs = (torch.tensor([[each[key] for each in top] for top in tops]) for key in ("id", "logprob"))
     return torch.cat([ours.gather(1, ids) - theirs, ours.topk(5).values - theirs], 1).abs().amax(1)
