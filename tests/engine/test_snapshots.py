@@ -103,7 +103,8 @@ def test_a_question_after_many_tool_calls_resumes_where_the_answer_to_the_last_o
 
     def ask(*more):
         messages.extend(more)
-        return join_events(list(llm.stream_chat(messages, max_tokens=2, **GREEDY)))[0].usage
+        stream = llm.stream_chat(messages, max_tokens=2, chat_template_kwargs={"preserve_thinking": False}, **GREEDY)
+        return join_events(list(stream))[0].usage
 
     messages, call = [], {"id": "1", "type": "function", "function": {"name": "clock", "arguments": "{}"}}
     with mock.patch("llms.backends.base._MOST_STATES", 16):
