@@ -68,7 +68,8 @@ def _serve(draft: str | Path | None) -> Server:
 
 
 def _against_none(name: str, ours: _Asker, plain: _Asker, rounds: int, eight: bool = False) -> Comparison:
-    results = run_in_turn(*((each.ask_eight if eight else each.ask) for each in (ours, plain)), rounds)
+    first, second = (each.ask_eight if eight else each.ask for each in (ours, plain))
+    results = run_in_turn(first, second, rounds)
     if ours.answers != plain.answers:
         raise RuntimeError(f"A draft model changed a reply: {ours.answers} and {plain.answers}.")
     return Comparison(name, "int4, with a draft model", "none", *results)

@@ -211,7 +211,7 @@ class NativeBackend(Backend):
         self._pool.run(self._stages_for_all_rows, rows)
         if self.hidden_states is not None:
             places, slots = np.divmod(positions, LANES)
-            pages = np.asarray(tables)[places + table_starts]
+            pages = [tables[start + place] for start, place in zip(table_starts, places.tolist(), strict=True)]
             self.hidden_states[pages, slots] = self._normed.read(rows)[:, : self.shape.width]
 
         if 0 < len(wanted) < rows:

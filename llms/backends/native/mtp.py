@@ -60,7 +60,7 @@ class MTPBackend(NativeBackend):
             return self._last_hidden[span.sequence][None]
         before = np.arange(span.position - 1, span.position - 1 + len(span.tokens))
         places, slots = np.divmod(before, self.page_size)
-        rows = self._target_hidden[np.asarray(span.target_pages)[places], slots].astype(np.float32)
+        rows: NDArray[np.float32] = self._target_hidden[np.asarray(span.target_pages)[places], slots].astype(np.float32)
         rows[before < 0] = 0
         return rows
 
