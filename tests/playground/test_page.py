@@ -175,10 +175,11 @@ def test_a_reply_that_the_server_cut_does_not_look_whole(user, script):
 def test_the_notice_of_loading_goes_when_the_server_is_ready_and_the_focus_stays(user):
     loading = {"error": {"message": "The model is still loading."}}
     user.show("Probabilities")
+    user.field("top_p").fill("0.")
     user.page.route("**/*", lambda route: route.fulfill(status=503, json=loading))
     user.push("Complete")
     expect(user.notice).to_have_text("The model is still loading.")
-    user.field("top_p").press_sequentially("0.")
+    user.field("top_p").press("End")
     user.page.unroute_all()
     expect(user.notice).to_be_hidden()
     user.keyboard.type("5")
