@@ -7,7 +7,7 @@ import pytest
 from configs.errors import InvalidValueError
 from configs.server_config import ModelEntry, ServerConfig
 from llms import LLM
-from llms.cli.remote import print_status
+from llms.cli.remote import Remote, print_status
 from llms.serving import memory
 from llms.serving.models import Catalogue, ServedModel
 from tests.serving.test_models import ask, loaded, serving_all
@@ -130,10 +130,9 @@ def test_on_torch_a_served_draft_model_counts_twice(tiny):
     assert totals["torch"] - totals["native"] == models[0].card.weight_bytes
 
 
-class InProcess:
-    url = "here"
-
+class InProcess(Remote):
     def __init__(self, client):
+        super().__init__("127.0.0.1:3000", None)
         self.get = lambda path: client.get(path).json()
 
 

@@ -6,7 +6,7 @@ import itertools
 import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from llms import LLM
@@ -99,6 +99,14 @@ def test_with_a_scripted_draft_model(visits, layouts, draft_sizes, ahead):
         traffic.assert_nothing_is_held(crowded.engine.draft_model.scheduler)
 
 
+_LONG_VISIT = {
+    "ids": [3, 4],
+    "options": {"max_tokens": 60, "seed": 1, "top_k": 3, "logprobs": 2, "ignore_eos": True},
+    "arrives": 0,
+    "cancels": None,
+}
+
+
 @pytest.mark.parametrize(("name", "draft"), [("qwen2", "qwen2"), ("qwen3.5", "qwen3.5"), ("qwen3.5", "qwen2")])
 def test_bit_for_bit_with_a_draft_model(tiny, name, draft):
     """A model's own weights at `int8` are nearly always right, and another's nearly never."""
@@ -117,6 +125,7 @@ def test_bit_for_bit_with_a_draft_model(tiny, name, draft):
 
         @settings(max_examples=8)
         @given(visits=st.lists(traffic.visits(), min_size=2, max_size=5))
+        @example(visits=[_LONG_VISIT, _LONG_VISIT | {"ids": [5, 6], "arrives": 3}])
         def check(visits):
             for visit, choices in zip(visits, traffic.play(drivers[0], visits), strict=True):
                 assert choices is None or outcome(choices) == outcome(traffic.alone(drivers[1], visit, next(SALTS)))
@@ -130,7 +139,8 @@ def test_bit_for_bit_with_a_draft_model(tiny, name, draft):
                 driver.engine.close()
         assert not drivers[0].engine.draft_model._has_failed
         accepted, rejected = counts["model", "accepted"], counts["model", "rejected"]
-        assert accepted > rejected if name == draft else rejected > accepted
+        # Rows cost nothing here, so drafts are long, and one wrong token has many more rejected.
+        assert (accepted / (accepted + rejected) > 0.25) == (name == draft), counts
 
 
 @pytest.fixture(
