@@ -68,7 +68,7 @@ def test_linear_layer_of_any_size_matches_torch_and_its_own_single_rows(count, i
 def rounded_to_int8(x, kind):
     """Inputs that the kernels' own rounding leaves as they are."""
     groups = x.unflatten(1, (-1, 32))
-    if kind in ("IQ4_NL", "IQ4_XS", "MXFP4"):
+    if kind in ("IQ4_NL", "IQ4_XS", "MXFP4", "Q5_0", "Q5_1", "Q5_K", "Q6_K"):
         # Beside such an outlier, no two neighbours are large enough to coarsen the scale.
         groups[..., 0], groups[..., 1] = 2 * groups.abs().amax(2), 0
     scales = groups.abs().amax(2, keepdim=True) / 127
@@ -95,22 +95,26 @@ def test_each_gguf_type_runs_from_its_own_integers(kind, count, blocks, outputs,
     assert torch.equal(run_linear(x[-1:], layer, formats.EXACT[kind], threads=1), result[-1:])
 
 
-@pytest.mark.parametrize(("kind", "fill"), [("IQ4_NL", 0), ("IQ4_NL", 255), ("MXFP4", 0x77), ("MXFP4", 255)])
-def test_a_tables_largest_weights_overflow_no_sum(kind, fill):
-    data = quantised.random_blocks(kind, (1, 32), fill=fill)
+@pytest.mark.parametrize(
+    ("kind", "fill"), [("IQ4_NL", 0), ("IQ4_NL", 255), ("MXFP4", 0x77), ("MXFP4", 255), ("Q5_0", 255), ("Q6_K", 255)]
+)
+def test_the_largest_weights_overflow_no_sum(kind, fill):
+    width = quantised.block_size(kind)[0]
+    data = quantised.random_blocks(kind, (1, width), fill=fill)
     pairs = torch.stack([torch.ones(201), torch.linspace(0, 1, 201)], 1)
-    x = torch.cat([pairs, -pairs, pairs.flip(1)]).repeat(1, 16)
+    x = torch.cat([pairs, -pairs, pairs.flip(1)]).repeat(1, width // 2)
     found = run_linear(x, Linear(BlockMatrix(kind, data)), formats.EXACT[kind])
     torch.testing.assert_close(found, x @ quantised.dequantised(kind, data).T, rtol=0.008, atol=0)
 
 
-def test_iq4_rounds_its_inputs_no_more_than_llama_cpp_does():
+@pytest.mark.parametrize("kind", ["IQ4_XS", "Q5_K", "Q6_K"])
+def test_inputs_are_rounded_no_more_than_llama_cpp_does(kind):
     torch.manual_seed(0)
-    x, data = torch.randn(200, 512), quantised.random_blocks("IQ4_XS", (64, 512))
-    weights, sections = quantised.dequantised("IQ4_XS", data), x.unflatten(1, (-1, 256))
+    x, data = torch.randn(200, 512), quantised.random_blocks(kind, (64, 512))
+    weights, sections = quantised.dequantised(kind, data), x.unflatten(1, (-1, 256))
     scales = sections.abs().amax(2, keepdim=True) / 127
     theirs = ((sections / scales).round() * scales).flatten(1) @ weights.T
-    ours = run_linear(x, Linear(BlockMatrix("IQ4_XS", data)), formats.EXACT["IQ4_XS"])
+    ours = run_linear(x, Linear(BlockMatrix(kind, data)), formats.EXACT[kind])
     assert (ours - x @ weights.T).norm() < (theirs - x @ weights.T).norm()
 
 
@@ -276,7 +280,7 @@ def test_on_arm_integer_tiles_widen_or_use_sdot_and_spill_nothing(kind, monkeypa
     multiply = "smlal" if kind == "Q8_0" else "sdot" if processor.HAS_BYTE_DOT else "smull"
     blocks = re.split(r"\n\.LBB\w+:", compiler._entry_points[-1]._library.get_asm_str())
     loops = [block for block in blocks if f"\t{multiply}\tv" in block]
-    assert len(loops) >= (processor.INT8_TILE_ROWS if kind == "Q8_0" else processor.BLOCK_TILE_ROWS)
+    assert len(loops) >= (processor.INT8_TILE_ROWS if kind == "Q8_0" else processor.UNPACKING_TILE_ROWS)
     assert not [line for loop in loops for line in re.findall(r"\t(?:st|ld)[rp]\tq.*\[sp|\tmla\tv.*", loop)]
 
 

@@ -28,16 +28,14 @@ from llms.backends.native.kernels.integers import (
     table_lookup,
 )
 from llms.backends.native.kernels.machine import Pointer, Record, pointer, switch, unrolled
-from llms.backends.native.kernels.prefetching import prefetch_ahead
-from llms.backends.native.kernels.processor import BLOCK_TILE_ROWS, IS_ARM, LANES
+from llms.backends.native.kernels.prefetching import prefetcher
+from llms.backends.native.kernels.processor import IS_ARM, LANES, SHARING_TILE_ROWS, UNPACKING_TILE_ROWS
 from llms.backends.native.kernels.tiles import GROUP, clear_row
 from llms.backends.native.kernels.vector import Vector, fma, int_registers, load, splat, store
 
 SECTION = 256
 _WORD_BYTES = 4 * LANES
-# An unpacked run would fill all of Arm's registers, so there each tile unpacks what it needs as it goes.
-# What was unpacked ahead is then unused, and LLVM drops it.
-_UNPACKS_ONCE = not IS_ARM
+_MOST_FACTOR_BYTES = 6 * LANES
 
 # One row's `GROUP` activations: the int8 values, then in float32 their scale, and the scaled sum of each run.
 INPUT_BYTES = GROUP + 3 * 4
@@ -94,6 +92,8 @@ MXFP4 = Code(4, (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12))
 
 # Its `Scaling`, and the addresses of its section's factors, its own factors and its words.
 Run = tuple[int, int, int, int]
+# Its quads of integers, and its scale and offset.
+UnpackedRun = tuple[Pointer, tuple[Vector, Vector]]
 
 
 def _factor_reader(code: Code) -> Any:
@@ -167,8 +167,8 @@ def _unpacker(code: Code) -> Any:
     return unpack
 
 
-def _tile(code: Code, height: int, unpack: Any, scale_and_offset: Any, unpacks_once: bool) -> Any:
-    """A kernel that adds one run's products to a few rows of `out`."""
+def _tile(code: Code, height: int, weights_of: Any, factors_of: Any) -> Any:
+    """A kernel that adds one run's products to a few rows of `out`. The last two kernels read the run for it."""
     empty_sums, dot_quads, scaled = quad_arithmetic(code.largest, code.run_length)
     quads, has_offset = code.run_length // 4, code.zero != 0
 
@@ -187,44 +187,59 @@ def _tile(code: Code, height: int, unpack: Any, scale_and_offset: Any, unpacks_o
     clear, add_products, add_all_scaled = (unrolled(body, height) for body in (clear_row, add_product, add_scaled))
 
     @kernel
-    def add_quad(quad: int, sums: Pointer, x: int, run: Run, unpacked: Pointer) -> None:
-        add_products(sums, x + 4 * quad, unpacked[quad] if unpacks_once else unpack(run, quad))
+    def add_quad(quad: int, sums: Pointer, x: int, run: Any) -> None:
+        add_products(sums, x + 4 * quad, weights_of(run, quad))
 
     add_quads = unrolled(add_quad, quads)
 
     @kernel
-    def tile(x: int, part: int, run: Run, unpacked: Pointer, factors: tuple[Vector, Vector], out: Pointer) -> None:
+    def tile(x: int, part: int, run: Any, out: Pointer) -> None:
         """`x` has the rows' group of inputs, and the run is its `part`."""
         sums = int_registers()
         clear(sums, empty_sums())
-        add_quads(sums, x + 4 * quads * part, run, unpacked)
-        scale, offset = factors if unpacks_once else scale_and_offset(run)
+        add_quads(sums, x + 4 * quads * part, run)
+        scale, offset = factors_of(run)
         add_all_scaled(sums, x, part, scale, offset, out)
 
     return tile
 
 
+@kernel
+def _unpacked_weights(run: UnpackedRun, quad: int) -> Vector:
+    return run[0][quad]
+
+
+@kernel
+def _unpacked_factors(run: UnpackedRun) -> tuple[Vector, Vector]:
+    return run[1]
+
+
 def panel_product(code: Code) -> Any:
-    """A kernel that multiplies rows by a panel. It takes each run through all the rows before it reads the next."""
+    """A kernel that multiplies rows by a panel. It takes each run through all the rows before it reads the next.
+
+    So memory is read at an even pace, while the arithmetic goes on. Many rows share a run that is unpacked once.
+    For a few it is quicker to unpack it in each tile, straight into registers.
+    """
     length, unpack, scale_and_offset = code.run_length, _unpacker(code), _factor_reader(code)
     quads, runs_per_group, runs_per_section = length // 4, GROUP // length, SECTION // length
     integer_bytes = length * code.bits // 8 * LANES
+    prefetch_ahead = prefetcher(integer_bytes + _MOST_FACTOR_BYTES)
 
     @kernel
     def keep_quad(quad: int, run: Run, unpacked: Pointer) -> None:
         unpacked[quad] = unpack(run, quad)
 
-    unpack_run, heights = unrolled(keep_quad, quads), range(1, BLOCK_TILE_ROWS + 1)
-    tile = switch([_tile(code, height, unpack, scale_and_offset, _UNPACKS_ONCE) for height in heights])
-    # Decoding has one row. Where unpacking is dear, it has no time to put the run on the stack and fetch it back.
-    skips_stack = _UNPACKS_ONCE and (bool(code.table) or code.bits < 4)
-    one_row_tile = _tile(code, 1, unpack, scale_and_offset, unpacks_once=False)
+    unpack_run = unrolled(keep_quad, quads)
+    sharing_tile = _tile(code, SHARING_TILE_ROWS, _unpacked_weights, _unpacked_factors)
+    unpacking_tile = switch([_tile(code, n, unpack, scale_and_offset) for n in range(1, UNPACKING_TILE_ROWS + 1)])
 
     @kernel
     def multiply(x: int, rows: int, stride: int, panel: int, end: int, layer: Record, out: Pointer) -> None:
-        """`x` is [group][row][INPUT_BYTES], with `stride` bytes from group to group. Prefetching stops at `end`."""
+        """`x` is [group][row][INPUT_BYTES], with groups `stride` bytes apart. The unit's weights stop at `end`."""
         unpacked, scaling = int_registers(), layer.scaling
         section_factor_bytes, run_factor_bytes = layer.section_factor_bytes, layer.run_factor_bytes
+        # An unpacked run would fill all of Arm's registers.
+        sharing_rows = 0 if IS_ARM or rows <= UNPACKING_TILE_ROWS else rows - rows % SHARING_TILE_ROWS
         for row in range(rows):
             store(out + row * LANES, splat(0))
         section = position = panel
@@ -235,14 +250,17 @@ def panel_product(code: Code) -> Any:
             run = scaling, section, position, position + run_factor_bytes
             position += run_factor_bytes + integer_bytes
             prefetch_ahead(start, position, end)
-            factors = scale_and_offset(run)
             group, part = divmod(index, runs_per_group)
-            if skips_stack and rows == 1:
-                one_row_tile(x + group * stride, part, run, unpacked, factors, out)
-                continue
-            unpack_run(run, unpacked)
-            for row in range(0, rows, BLOCK_TILE_ROWS):
-                inputs, height = x + group * stride + row * INPUT_BYTES, min(BLOCK_TILE_ROWS, rows - row)
-                tile(height, (inputs, part, run, unpacked, factors, out + row * LANES))
+            inputs = x + group * stride
+            if sharing_rows:
+                unpack_run(run, unpacked)
+                shared = unpacked, scale_and_offset(run)
+                for row in range(0, sharing_rows, SHARING_TILE_ROWS):
+                    sharing_tile(inputs + row * INPUT_BYTES, part, shared, out + row * LANES)
+            row = sharing_rows
+            while row < rows:
+                height = min(UNPACKING_TILE_ROWS, rows - row)
+                unpacking_tile(height, (inputs + row * INPUT_BYTES, part, run, out + row * LANES))
+                row += height
 
     return multiply

@@ -36,8 +36,8 @@ _BYTE_DOT = f"llvm.x86.avx512.vpdpbusd.{32 * REGISTER_LANES}" if IS_X86 else "ll
 # x86 multiplies unsigned bytes by signed ones. Elsewhere both are signed.
 NEEDS_UNSIGNED_WEIGHTS = IS_X86 and REGISTER_LANES in _X86_BYTE_PAIR_DOT
 # Without VNNI it adds products in 16 bits. Where large weights would overflow those, inputs are rounded a little more
-# coarsely, which saves an instruction for each quad. At the least limit, IQ4's, that is still finer than in llama.cpp.
-_LARGEST_INT16, _LARGEST_PAIR, _LEAST_PAIR_LIMIT = 32767, 2 * 127, 136
+# coarsely, which saves an instruction for each quad. That is still finer than in llama.cpp's K-quants.
+_LARGEST_INT16, _LARGEST_PAIR, _LEAST_PAIR_LIMIT = 32767, 2 * 127, 130
 
 int_zeros = instruction(lambda: (ints(), lambda _: INTS(0)))
 to_floats = instruction(lambda _: (floats(ints), lambda builder, value: builder.sitofp(value, FLOATS)))

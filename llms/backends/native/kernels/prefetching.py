@@ -5,26 +5,36 @@ asked for page by page in turn, while the tiles read the window before it in ord
 it reads 1.3 times as fast in order, a short way ahead.
 """
 
+from typing import Any
+
 from llms.backends.native.kernels.compiler import kernel
 from llms.backends.native.kernels.machine import prefetch
 from llms.backends.native.kernels.processor import CACHE_LINE, IS_ZEN
 
-_PAGE, _PAGES = 4096, 1 if IS_ZEN else 8
+_PAGE, _PAGES = 4096, 8
 _WINDOW = _PAGE * _PAGES
-_DISTANCE = _PAGE // 2 if IS_ZEN else _WINDOW
-
 # A turn asks for one line of each page.
 _TURN_BYTES = _PAGES * CACHE_LINE
+_ZEN_DISTANCE = 4096
+
+
+def prefetcher(most_bytes: int) -> Any:
+    """A kernel `f(start, stop, end)` that asks for the bytes some way past those from `start` to `stop`."""
+
+    @kernel
+    def in_order(start: int, stop: int, end: int) -> None:
+        # Asking for a line twice costs less than counting the lines.
+        for offset in range(0, most_bytes, CACHE_LINE):
+            prefetch(start + _ZEN_DISTANCE + offset)
+
+    return in_order if IS_ZEN else _page_by_page
 
 
 @kernel
-def prefetch_ahead(start: int, stop: int, end: int) -> None:
-    """Asks for as many bytes as are being read from `start` to `stop`, but `_DISTANCE` further on.
-
-    Windows are counted back from `end`, past which lies another thread's unit.
-    """
-    turn = (start + _DISTANCE - end) & -_TURN_BYTES
-    while turn + _TURN_BYTES <= min(0, stop + _DISTANCE - end):
+def _page_by_page(start: int, stop: int, end: int) -> None:
+    """Windows are counted back from `end`, past which lies another thread's unit."""
+    turn = (start + _WINDOW - end) & -_TURN_BYTES
+    while turn + _TURN_BYTES <= min(0, stop + _WINDOW - end):
         line = end + (turn & -_WINDOW) + (turn & (_WINDOW - 1)) // _PAGES
         for page in range(_PAGES):
             prefetch(line + page * _PAGE)

@@ -57,7 +57,9 @@ TILE_ROWS = _REGISTERS * 3 // 4 // (LANES // REGISTER_LANES)
 INT8_TILE_ROWS = TILE_ROWS if IS_X86 else 4
 
 # With AVX-512, an unpacked run and its factors take 22 registers, which leaves room for three rows' sums.
-# With AVX2 the run lies on the stack, and Arm unpacks it for each tile, so a taller tile spreads that cost.
-BLOCK_TILE_ROWS = 3 if REGISTER_LANES == 16 else 4
+# With AVX2 the run lies on the stack, and a taller tile spreads the cost of fetching it.
+SHARING_TILE_ROWS = 3 if REGISTER_LANES == 16 else 4
+# A tile that unpacks as it goes needs registers for one quad only.
+UNPACKING_TILE_ROWS = 6 if IS_X86 else 4
 
 CACHE_LINE = 64
