@@ -46,7 +46,7 @@ def compare(part: str, rounds: int) -> Iterator[Comparison | str]:
         with servers.tabstop(file) as typed, serve_peer(file, default_threads(), "--typing") as one_slot:
             workloads.warm_up(typed, one_slot)
             first, second = (functools.partial(workloads.typing, side) for side in (typed, one_slot))
-            results = run_in_turn(first, second, rounds)
+            results = run_in_turn(first, second, max(1, rounds // 3))  # a round takes llama.cpp minutes
         yield Comparison(f"typing ({label})", kind, f"llama.cpp {kind}", *results)
     in_store = sum(path.stat().st_size for path in Path(stored.path).iterdir())
     yield (
