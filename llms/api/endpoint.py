@@ -4,13 +4,13 @@ import asyncio
 import contextlib
 import json
 import re
-from collections.abc import Callable, Coroutine, Mapping
+from collections.abc import Awaitable, Callable, Coroutine, Mapping
 from typing import Any, Generic, TypeVar
 
 import attrs
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
-from starlette.types import Receive, Scope, Send
+from starlette.types import Message, Receive, Scope, Send
 
 from configs import strict
 from configs.errors import InvalidValueError
@@ -102,7 +102,14 @@ class Endpoint:
             except Exception as error:
                 response = self.refuse(error)
                 record_refusal(host.metrics, self.route, response.status_code, error)
-            await response(scope, receive, send)
+
+            def send_and_end(message: Message) -> Awaitable[None]:
+                # A client that has the last byte may ask again at once, so its place must be free by then.
+                if message["type"] == "http.response.body" and not message.get("more_body"):
+                    until_sent.close()
+                return send(message)
+
+            await response(scope, receive, send_and_end)
 
     async def _read_body(self, request: Request, host: Host) -> tuple[Any, dict[str, Any]]:
         """Returns the route's own fields as its body class, and the whole JSON object."""

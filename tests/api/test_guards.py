@@ -260,6 +260,19 @@ def call_directly(client, messages, send):
     asyncio.run(asyncio.wait_for(client.app(scope, receive, send), 60))
 
 
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_requests_place_is_free_when_its_last_byte_is_sent(open_server, stream):
+    open_requests = []
+
+    async def send(_):
+        open_requests.append(open_server.app.state.host.limiter.open_requests)
+
+    call_directly(
+        open_server, [{"type": "http.request", "body": json.dumps(SHORT | {"stream": stream}).encode()}], send
+    )
+    assert (set(open_requests[:-1]), open_requests[-1]) == ({1}, 0)
+
+
 def test_a_client_that_falls_behind_holds_little(open_server, monkeypatch):
     monkeypatch.setattr(generation, "MAX_UNREAD_EVENTS", 50)
     sent = []
