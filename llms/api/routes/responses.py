@@ -322,6 +322,10 @@ class _OutputItem:
             return self._fields | {"status": status, self.kind.text_field: self._text}
         return self._fields | {"status": status, "content": [] if status == "in_progress" else [self._part()]}
 
+    def as_abandoned(self) -> Json:
+        """Half of a function's arguments is no JSON, but half of a free text could be taken for all of it."""
+        return self.as_json("incomplete") | ({"input": ""} if self.kind is _CUSTOM_CALL else {})
+
     def begin(self) -> Iterator[Json]:
         yield _event("output_item.added", output_index=self._index, item=self.as_json("in_progress"))
         if self.kind.part_type:
@@ -370,7 +374,7 @@ class _Reply:
     """Turns a generation's events into the protocol's. The last of those holds the whole response."""
 
     def __init__(self, exchange: HTTPExchange[ResponsesBody]) -> None:
-        self._context_length = exchange.llm.backend.context_length
+        self._context_length, self._is_streamed = exchange.llm.backend.context_length, exchange.body.stream
         self._head = {
             "id": f"resp_{secrets.token_hex(12)}",
             "object": "response",
@@ -407,7 +411,7 @@ class _Reply:
             events.append(self._state("in_progress"))
         return self._numbered(events)
 
-    def closing(self, generation: Generation, is_streamed: bool) -> Json:
+    def closing(self, generation: Generation) -> Json:
         usage = generation.usage
         total = usage.prompt_tokens + usage.completion_tokens
         self._head["usage"] = {
@@ -420,7 +424,7 @@ class _Reply:
         if not self._is_cut_off:
             return self._numbered([self._state("completed")])[0]
         # Told only that the reply is incomplete, Codex would send the same request again.
-        if is_streamed and total >= self._context_length:
+        if self._is_streamed and total >= self._context_length:
             return self.failure(ContextLengthError(total + 1, self._context_length, or_more=True))
         return self._numbered([self._state("incomplete", incomplete_details={"reason": "max_output_tokens"})])[0]
 
@@ -454,6 +458,8 @@ class _Reply:
             status = "incomplete" if self._is_cut_off and item.kind.part_type else "completed"
             self._output.append(item.as_json(status))
             yield from item.end(status)
+        elif item and self._is_streamed:  # OpenAI's client raises if the last event lacks an item that was added
+            self._output.append(item.as_abandoned())
 
     def _state(self, name: str, status: str = "", **fields: Any) -> Json:
         return _event(name, response=self._head | {"status": status or name, "output": list(self._output), **fields})
@@ -465,7 +471,7 @@ class _Reply:
 
 class _ReplyStream(NamedEventStream):
     def __init__(self, generation: Generation, reply: _Reply) -> None:
-        super().__init__(generation, reply.events, lambda: [reply.closing(generation, is_streamed=True)])
+        super().__init__(generation, reply.events, lambda: [reply.closing(generation)])
         self._opening, self.describe_error = reply.opening(), reply.failure
 
     async def _send_body(self, send: Send) -> None:
@@ -493,7 +499,7 @@ async def respond(exchange: HTTPExchange[ResponsesBody]) -> Response:
         async for batch in batches:
             for event in batch:
                 reply.events(event)
-    return await whole_reply(generation, reply.closing(generation, is_streamed=False)["response"])
+    return await whole_reply(generation, reply.closing(generation)["response"])
 
 
 ENDPOINTS = (

@@ -73,7 +73,8 @@ def ask(llm, client):
             deltas = [each["delta"] for each in events if "delta" in each and each["item_id"] == item["id"]]
             assert "".join(deltas) == (item.get("arguments") or item.get("input") or item["content"][0]["text"])
         whole = client.ok(PATH, **body)
-        assert done == events[-1]["response"]["output"]
+        listed = events[-1]["response"]["output"]
+        assert done == [each for each in listed if "call_id" not in each or each["status"] == "completed"]
         assert without_ids(done) == without_ids(whole["output"])
         assert events[-1]["type"] == f"response.{whole['status']}"
         return Response.model_validate(whole)
@@ -163,6 +164,16 @@ def test_a_call_that_is_cut_off_is_never_done(ask):
     assert (response.status, response.incomplete_details.reason) == ("incomplete", "max_output_tokens")
     assert [(each.type, each.status) for each in response.output] == [("message", "incomplete")]
     assert "xxx" in response.output_text
+
+
+def test_the_clients_helper_gets_a_call_that_broke_as_incomplete(llm, sdk):
+    broken = (call(name, input="rm a QUOTE b").replace("QUOTE", '"') for name in ("patch", "weather"))
+    for script, field, text in zip(broken, ("input", "arguments"), ("", '{"input": "rm a'), strict=True):
+        llm.script = f"{script}\n{CALL}"
+        with sdk.stream(model="any", input="Hello", tools=[PATCH, WEATHER]) as stream:
+            abandoned, message, whole = stream.get_final_response().output
+        assert (abandoned.status, getattr(abandoned, field), whole.status) == ("incomplete", text, "completed")
+        assert message.content[0].text == script
 
 
 def test_the_clients_helpers_parse_structured_output(llm, sdk):
