@@ -11,7 +11,7 @@ from starlette.responses import Response
 
 from configs import strict
 from configs.chat import MAX_MESSAGES, ChatOptions, Message, Part, for_template, joined
-from configs.errors import ContextLengthError, InvalidValueError
+from configs.errors import ContextLengthError, GenerationError, InvalidValueError
 from configs.grammars import Schema
 from configs.request import Request
 from configs.strict import field
@@ -260,6 +260,7 @@ class _Reply:
             "model": exchange.model.name,
         }
         self._has_started, self._index, self._open_kind = False, -1, ""
+        self._begun_calls = 0
 
     def whole(self, event: Event) -> Json:
         content = [_thinking_block(event.reasoning)] if event.reasoning else []
@@ -273,6 +274,7 @@ class _Reply:
             usage = {"input_tokens": len(self._task.prompt), "output_tokens": 0}
             empty: Json = {"content": [], "stop_reason": None, "stop_sequence": None, "usage": usage}
             yield {"type": "message_start", "message": self._head | empty}
+        self._require_whole_calls(event)
         pieces = list(in_order(event))
         for kind, piece in pieces:
             block, delta = _block_and_delta(kind, piece)
@@ -287,6 +289,13 @@ class _Reply:
             yield {"type": "message_stop"}
         elif not pieces:
             yield {"type": "ping"}
+
+    def _require_whole_calls(self, event: Event) -> None:
+        """Anthropic's clients make an input of half a call, and run it unless the reason for stopping warns them."""
+        self._begun_calls += sum(part.is_first for part in event.call_parts)
+        is_lost = event.finish_reason and self._begun_calls > len(event.tool_calls)
+        if is_lost and self._ending(event)["stop_reason"] in ("end_turn", "tool_use"):
+            raise GenerationError("The model began a call of a tool, and did not write it correctly; try again.")
 
     def _close_block(self) -> Iterator[Json]:
         if self._open_kind:

@@ -11,6 +11,7 @@ from configs.errors import GenerationError
 from llms.serving import generation
 from tests.api.test_connections import listening
 from tests.support import chats
+from tests.support.agents import call
 from tests.support.chats import CALL, HELLO, WEATHER
 from tests.support.http import metric, serving
 from tests.support.waiting import wait_until
@@ -96,6 +97,21 @@ def test_a_calls_input_streams_in_pieces_between_the_events_of_its_block(server,
     assert json.loads("".join(each.delta.partial_json for each in deltas))["city"].endswith("Norway")
 
 
+@pytest.mark.parametrize("after", ["", CALL], ids=["alone", "before a whole one"])
+def test_a_streamed_call_that_breaks_is_an_error_and_not_a_call_with_half_its_input(server, sdk, after):
+    server.llm.script = call("weather", days=2, city="OsQUOTElo").replace("QUOTE", '"') + after
+    fields = {"model": "any", "messages": HELLO, "tools": [TOOL]}
+    with (
+        pytest.raises(anthropic.APIStatusError, match="did not write it correctly"),
+        sdk.messages.stream(**fields, max_tokens=500) as stream,
+    ):
+        stream.get_final_message()
+    server.llm.script = call("weather", city="~" * 200)
+    with sdk.messages.stream(**fields, max_tokens=70) as stream:
+        cut = stream.get_final_message()
+    assert (cut.stop_reason, cut.content[0].type) == ("max_tokens", "tool_use")
+
+
 def test_thinking_is_off_unless_it_is_asked_for(server, ask):
     assert [each.type for each in ask("Hi.").content] == ["text"]
     assert server.llm.prompt.endswith("<think></think>")
@@ -113,8 +129,8 @@ def test_each_way_to_end_has_its_reason(server, ask):
 
 def test_a_choice_of_tool_and_an_output_format_are_enforced(ask):
     for choice in ({"type": "tool", "name": "weather"}, {"type": "any", "disable_parallel_tool_use": True}):
-        (call,) = ask(CALL + CALL, tools=[TOOL], tool_choice=choice).content
-        assert call.input == OSLO
+        (made,) = ask(CALL + CALL, tools=[TOOL], tool_choice=choice).content
+        assert made.input == OSLO
     assert ask(CALL, tools=[TOOL], tool_choice={"type": "none"}).stop_reason == "end_turn"
     formatted = ask("Hi.", output_config={"format": {"type": "json_schema", "schema": {"enum": [7]}}})
     assert formatted.content[0].text == "7"
