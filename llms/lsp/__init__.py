@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-# The method and the figures are in docs/repository.md.
+# The method and the figures are in docs/evaluation.md.
 DEFAULT_CONFIDENCE = 0.4
 
 

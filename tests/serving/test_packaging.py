@@ -37,7 +37,7 @@ def test_every_package_that_the_source_imports_is_declared():
 
 
 def test_the_manual_installs_torchs_cpu_build_at_the_tested_version():
-    manual, pins = (PROJECT / "docs/usage.md").read_text(), (PROJECT / "constraints.txt").read_text()
+    manual, pins = (PROJECT / "docs/install.md").read_text(), (PROJECT / "constraints.txt").read_text()
     assert re.search(r"(?m)^uv tool install .*--torch-backend cpu --constraints constraints\.txt", manual)
     assert re.findall(r"torch==[\d.]+", manual) == re.findall(r"(?m)^torch==.*", pins)
 

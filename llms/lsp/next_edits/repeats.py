@@ -22,7 +22,7 @@ _MOST_SEARCHED_LINES, _MOST_SIMILAR_LINES = 300, 60
 _PLACES_OF_A_RULE = 4
 _MOST_USES_IN_ANOTHER_FILE, _MOST_WORDS_OF_A_BARE_USE = 5, 3
 
-# Log-odds that a repeat is right, fitted to replayed commits. docs/next-edits.md has the method.
+# Log-odds that a repeat is right, fitted to replayed commits. docs/evaluation.md has the method.
 _BASE_WEIGHTS = {
     Kind.DELETED_LINES: -3.6,
     Kind.DELETED_USE: -3.4,
