@@ -105,7 +105,8 @@ class ChatTemplate:
                 messages = list(history.with_short_ids(messages)) if self._own_call_format.has_short_ids else messages
 
         def lay_out(part: Sequence[Json], is_whole: bool) -> str:
-            listed = tools if is_whole else tools[:1]
+            # There may be a thousand runs, and a template needs to know only that there are tools.
+            listed = tools if is_whole else tools and [{"type": "function", "function": _PROBE_TOOL}]
             return self._compiled.render({"documents": None, **variables, "messages": part, "tools": listed or None})
 
         try:

@@ -14,68 +14,80 @@ from configs.request import Request
 from llms.chat.plain_tools import Json
 from llms.engine.task import Event
 
-_MOST_CALLS = 1 << 14
+# Calls, keys and items of lists, all together. That is some tens of megabytes at most.
+_MOST_ENTRIES = 1 << 17
 
 
 class WrittenCalls:
-    """The order of the keys in one model's latest calls, by their ids. It keeps no values."""
+    """The order of the keys in one model's latest calls. It keeps no text, and each cache salt finds only its own."""
 
     def __init__(self) -> None:
-        self._keys = collections.OrderedDict[str, Any]()
-        self._lock = threading.Lock()
+        self._layouts = collections.OrderedDict[tuple[str, str], Any]()
+        self._entries, self._lock = 0, threading.Lock()
 
-    def noting(self, parse: Callable[[Event], Event]) -> Callable[[Event], Event]:
+    def noting(self, parse: Callable[[Event], Event], salt: str) -> Callable[[Event], Event]:
         def parse_and_note(event: Event) -> Event:
             event = parse(event)
             for call in event.tool_calls:
-                with self._lock:
-                    self._keys[call.id] = _keys_of(call.arguments)
-                    if len(self._keys) > _MOST_CALLS:
-                        self._keys.popitem(last=False)
+                self._note((salt, call.id), _layout_of(call.arguments))
             return event
 
         return parse_and_note
+
+    def _note(self, name: tuple[str, str], layout: Any) -> None:
+        with self._lock:
+            self._layouts[name] = layout
+            self._entries += _size(layout)
+            while self._entries > _MOST_ENTRIES:
+                self._entries -= _size(self._layouts.popitem(last=False)[1])
 
     def restored(self, request: Request) -> Request:
         """Gives the request's earlier calls the order in which they were written. No value is changed."""
         if not any("tool_calls" in each for each in request.messages):
             return request
         schemas = {each.function.name: each.function.parameters for each in request.chat.tools}
+        salt = request.options.cache_salt
         messages = (
-            {**each, "tool_calls": [self._restored(call, schemas) for call in each["tool_calls"]]}
+            {**each, "tool_calls": [self._restored(call, schemas, salt) for call in each["tool_calls"]]}
             if "tool_calls" in each
             else each
             for each in request.messages
         )
         return attrs.evolve(request, messages=tuple(messages))
 
-    def _restored(self, call: Json, schemas: Mapping[str, Any]) -> Json:
+    def _restored(self, call: Json, schemas: Mapping[str, Any], salt: str) -> Json:
         with self._lock:
-            if call["id"] not in self._keys:
+            if (name := (salt, call["id"])) not in self._layouts:
                 return call
-            self._keys.move_to_end(call["id"])
-            keys = self._keys[call["id"]]
+            self._layouts.move_to_end(name)
+            layout = self._layouts[name]
         function = call["function"]
-        arguments = _in_order(function["arguments"], keys, schemas.get(function["name"]))
+        arguments = _in_order(function["arguments"], layout, schemas.get(function["name"]))
         return {**call, "function": {**function, "arguments": arguments}}
 
 
-def _keys_of(value: Any, depth: int = 8) -> Any:
-    """The same objects and lists, with None for all else."""
+def _layout_of(value: Any, depth: int = 8) -> Any:
+    """The same objects and lists, with None for all else. An object gives each key's place and layout, by its hash."""
     if isinstance(value, Mapping) and depth:
-        return {name: _keys_of(each, depth - 1) for name, each in value.items()}
-    return [_keys_of(each, depth - 1) for each in value] if isinstance(value, list) and depth else None
+        return {hash(name): (place, _layout_of(value[name], depth - 1)) for place, name in enumerate(value)}
+    return [_layout_of(each, depth - 1) for each in value] if isinstance(value, list) and depth else None
 
 
-def _in_order(value: Any, keys: Any, schema: Any) -> Any:
+def _size(layout: Any) -> int:
+    inner = (each for _, each in layout.values()) if isinstance(layout, dict) else layout or ()
+    return 1 + sum(map(_size, inner))
+
+
+def _in_order(value: Any, layout: Any, schema: Any) -> Any:
     """What the client added goes last, or is left out if it is the schema's default."""
-    if isinstance(value, list) and isinstance(keys, list) and len(value) == len(keys):
-        return [_in_order(*pair, _part(schema, "items")) for pair in zip(value, keys, strict=True)]
-    if not (isinstance(value, Mapping) and isinstance(keys, dict)):
+    if isinstance(value, list) and isinstance(layout, list) and len(value) == len(layout):
+        return [_in_order(*pair, _part(schema, "items")) for pair in zip(value, layout, strict=True)]
+    if not (isinstance(value, Mapping) and isinstance(layout, dict)):
         return value
     schemas = {name: _part(_part(schema, "properties"), name) for name in value}
-    written = {name: _in_order(value[name], keys[name], schemas[name]) for name in keys if name in value}
-    added = (name for name in value if name not in keys)
+    places = sorted((*layout[hash(name)], name) for name in value if hash(name) in layout)
+    written = {name: _in_order(value[name], inner, schemas[name]) for _, inner, name in places}
+    added = (name for name in value if name not in written)
     return written | {name: value[name] for name in added if value[name] != _part(schemas[name], "default")}
 
 

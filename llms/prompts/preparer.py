@@ -112,7 +112,7 @@ class Preparer:
             shown_ids=self._tokenizer.special_ids.intersection(
                 map(self._tokenizer.added_id, turn.markers if turn else ())
             ),
-            event_parser=functools.partial(self._event_parser, turn) if turn else None,
+            event_parser=functools.partial(self._event_parser, turn, options.cache_salt) if turn else None,
             echo_from=echo_from,
             first_offset=self._first_offset(sent),
             starts_text=not (prompt.taken_back or grammar) and text_starts_at <= prompt.lead,
@@ -187,8 +187,8 @@ class Preparer:
             self._compiler = self._compiler or GrammarCompiler(self._tokenizer, self._stop_ids)
         return self._compiler.compile(asked, turn, healed=self._tokenizer.join(prompt.taken_back).decode())
 
-    def _event_parser(self, turn: Turn) -> Callable[[Event], Event]:
-        return self._written_calls.noting(EventParser(turn, self._follows_schema))
+    def _event_parser(self, turn: Turn, salt: str) -> Callable[[Event], Event]:
+        return self._written_calls.noting(EventParser(turn, self._follows_schema), salt)
 
     def _follows_schema(self, call: Call, tool: Function) -> bool:
         """The compiler is there, since a request with a strict tool has a grammar."""

@@ -15,7 +15,7 @@ from llms.chat.template import ChatTemplate
 from llms.engine.drafting import Drafter
 from tests.chat.test_history import PLAIN, prompt_of
 from tests.chat.test_real_templates import FORMATS, published
-from tests.support import chats, checkpoints, vocabularies
+from tests.support import agents, chats, checkpoints, vocabularies
 from tests.support.chats import CLOCK, HELLO, TEMPLATES, WEATHER
 
 LINES = Path(argparse.__file__).read_text().splitlines()
@@ -115,6 +115,35 @@ def test_a_call_that_comes_back_sorted_and_with_defaults_is_shown_as_it_was_writ
     assert shown(written | {"all": False}).startswith(first + call)
     changed = written | {"path": "b.py", "all": True}
     assert json.dumps(changed) in shown(changed)
+
+
+def test_the_order_of_a_calls_keys_is_kept_for_its_own_salt_and_within_a_limit(speaking, monkeypatch):
+    monkeypatch.setattr("llms.chat.written_calls._MOST_ENTRIES", 30)
+    llm = speaking(TEMPLATES["qwen"], "")
+
+    def write(**arguments):
+        llm.script = agents.call("edit", **arguments)
+        (made,) = list(llm.stream_chat(HELLO, tools=[EDIT], cache_salt="mine"))[-1].tool_calls
+        llm.script = ""
+        return made.id
+
+    def is_restored(call_id, salt):
+        function = {"name": "edit", "arguments": {"edits": [], "path": "a"}}
+        asked = {"role": "assistant", "tool_calls": [{"id": call_id, "function": function}]}
+        return '{"path": "a", "edits": []}' in prompt_of(llm, [*HELLO, asked], tools=[EDIT], cache_salt=salt)
+
+    first = write(path="a", edits=[])
+    assert (is_restored(first, "mine"), is_restored(first, "another")) == (True, False)
+    second = write(path="a", edits=[1] * 26)
+    assert (is_restored(first, "mine"), is_restored(second, "mine")) == (False, True)
+
+
+def test_a_tools_definition_is_not_laid_out_again_for_each_earlier_run():
+    laid_out, tool = [], {"type": "function", "function": {"name": "clock", "description": "Tells the time."}}
+    template = ChatTemplate("{{ note(tools | string) if note }}" + FORGETFUL)
+    messages = [each for number in range(5) for each in (*HELLO, *step(number))]
+    assert "Thought 0." in template.render(messages, [tool], {"note": laid_out.append})
+    assert sum("Tells the time." in each for each in laid_out) == 1
 
 
 @pytest.mark.parametrize("numbered", ["{}", "{1:>6}\t{0}", "{1}: {0}", "{1:>5}→{0}", "{1} | {0}"])
