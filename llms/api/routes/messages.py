@@ -57,10 +57,20 @@ class AddedTool:
 
 
 @attrs.frozen(kw_only=True)
-class TextBlock:
-    type: str = field("text", "`text`, `document`, `tool_reference` or `tool_addition`, or one that holds no text.")
+class Source:
+    type: str = field("", "A document is read if this is `text` or `content`.")
+    data: str = field("", "Of a `text` source.")
+    content: str | tuple[Part, ...] = field("", "Of a `content` source.")
+
+
+@attrs.frozen(kw_only=True)
+class TextBlock(Part):
+    type: str = field("text", "`text`, `document`, `search_result`, `tool_reference`, `tool_addition`, or another.")
     text: str = field("", "Of a `text` block.")
-    source: Any = field(None, "Of a `document`, which is read if it is plain text.")
+    source: str | Source = field("", "Of a `document` or a `search_result`.")
+    title: str = field("", "Of a `document` or a `search_result`.")
+    context: str = field("", "Of a `document`.")
+    content: str | tuple[Part, ...] | Mapping[str, Any] = field("", "Of a `search_result`.")
     tool_name: str = field("", "Of a `tool_reference`.")
     tool: AddedTool = field(AddedTool(), "Of a `tool_addition`.")
 
@@ -72,7 +82,7 @@ class Block(TextBlock):
     name: str = field("", "Of a `tool_use` block.")
     input: Mapping[str, Any] | str = field({}, "Of a `tool_use` block.")
     tool_use_id: str = field("", "Of a `tool_result`.")
-    content: str | tuple[TextBlock, ...] | Mapping[str, Any] = field("", "Of a `tool_result`.")
+    content: str | tuple[TextBlock, ...] | Mapping[str, Any] = field("", "Of a `tool_result` or a `search_result`.")
     is_error: bool = field(False, "Of a `tool_result`.")
 
 
@@ -117,6 +127,7 @@ class MessagesBody:
     tool_choice: ToolChoice = field(ToolChoice(), "As Anthropic's.")
     thinking: Thinking = field(Thinking(), "Whether the model thinks.")
     output_config: OutputConfig = field(OutputConfig(), "As Anthropic's.")
+    output_format: OutputFormat | None = field(None, "The older place of `output_config.format`.")
     chat_template_kwargs: Mapping[str, Any] = field({}, "More variables for the template.")
     max_tokens: int | None = field(None, "The most new tokens. It is lowered to what fits.", 0)
     stop_sequences: tuple[str, ...] | None = field(None, "Strings that end the reply.", high=64)
@@ -158,10 +169,11 @@ async def count_tokens(exchange: HTTPExchange[MessagesBody]) -> Response:
 
 def _request(exchange: HTTPExchange[MessagesBody]) -> Request:
     body, tools = exchange.body, exchange.body.own_tools
-    messages = list(_Conversation(tools).messages(body))
+    if len(messages := list(itertools.islice(_Conversation(tools).messages(body), MAX_MESSAGES + 1))) > MAX_MESSAGES:
+        raise InvalidValueError(f"messages may hold at most {MAX_MESSAGES} messages and results.", "messages")
     given = {name: getattr(body, name) for name in ("max_tokens", "temperature", "top_p", "top_k")}
     given |= {"stop": body.stop_sequences, "n": 1}
-    if output := body.output_config.format:
+    if output := body.output_config.format or body.output_format:
         given["json_schema"] = output.schema
     choice, thinks, last = body.tool_choice, body.thinking.type != "disabled", messages[-1]
     chat = {
@@ -189,6 +201,7 @@ class _Conversation:
 
     def __init__(self, tools: Sequence[Tool]) -> None:
         self._tools = {each.name: each for each in tools}
+        self._described: set[str] = set()
 
     def messages(self, body: MessagesBody) -> Iterator[Message]:
         if body.system:
@@ -218,19 +231,37 @@ class _Conversation:
 
     def _text_of(self, block: TextBlock, allows_files: bool) -> str:
         match block:
-            case TextBlock(type="document", source={"type": "text", "data": str(text)}):
-                return text
+            case TextBlock(type="document", source=Source(type="text" | "content") as source):
+                return _lines(block.title, block.context, source.data, *_texts(source.content))
+            case TextBlock(type="search_result", source=str(address), content=str() | tuple() as content):
+                return _lines(block.title, address, *_texts(content))
             case TextBlock(type="image" | "document") if not allows_files:
                 raise InvalidValueError("messages: Images and files are not supported; send only text.", "messages")
             case TextBlock(type="image" | "document"):
                 return joined((Part(type=block.type),))
             case TextBlock(type="tool_reference" | "tool_addition"):
-                # Shown here, and not in the list that opens the prompt, so that the prompt stays cached.
-                tool = block.tool.definition or self._tools.get(block.tool_name or block.tool.name)
-                return f"You can now call this tool too: {_as_text(tool.as_function)}" if tool else ""
+                return self._addition(block)
             case TextBlock(type="tool_removal"):
                 return f"You can no longer call the tool {block.tool.name}."
         return block.text
+
+    def _addition(self, block: TextBlock) -> str:
+        """A tool is shown here, and not in the list that opens the prompt, so that the prompt stays cached."""
+        if not (tool := block.tool.definition or self._tools.get(block.tool_name or block.tool.name)):
+            return ""
+        # Only once, or a few bytes of references could make a prompt of any size.
+        if tool.name in self._described and not block.tool.definition:
+            return f"You can call the tool {tool.name}, as described above."
+        self._described.add(tool.name)
+        return f"You can now call this tool too: {_as_text(tool.as_function)}"
+
+
+def _texts(content: str | tuple[Part, ...]) -> list[str]:
+    return [content] if isinstance(content, str) else [joined((each,)) for each in content]
+
+
+def _lines(*texts: str) -> str:
+    return "\n".join(filter(None, texts))
 
 
 def _assistants(blocks: Sequence[Block]) -> Message:
@@ -245,7 +276,7 @@ def _assistants(blocks: Sequence[Block]) -> Message:
 
 
 def _as_text(value: str | Mapping[str, Any]) -> str:
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    return value if isinstance(value, str) else strict.whole_text(json.dumps(value, ensure_ascii=False))
 
 
 class _Reply:

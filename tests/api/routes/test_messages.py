@@ -134,6 +134,8 @@ def test_a_choice_of_tool_and_an_output_format_are_enforced(ask):
     assert ask(CALL, tools=[TOOL], tool_choice={"type": "none"}).stop_reason == "end_turn"
     formatted = ask("Hi.", output_config={"format": {"type": "json_schema", "schema": {"enum": [7]}}})
     assert formatted.content[0].text == "7"
+    older = {"output_format": {"type": "json_schema", "schema": {"enum": [7]}}}
+    assert ask("Hi.", extra_body=older).content[0].text == "7"
 
 
 def test_the_assistants_last_message_is_continued(server, ask):
@@ -172,6 +174,35 @@ def test_a_deferred_tool_is_shown_where_it_is_found_so_the_prompts_start_stays(s
     assert ask(CALL, [*HELLO, ASKED, found], tools=tools, tool_choice=choice).content[0].input == OSLO
     assert server.llm.prompt.startswith(start)
     assert TOOL["description"] in server.llm.prompt
+
+
+def test_a_tool_is_described_once_however_often_it_is_referred_to(server, ask):
+    found = answered(*[{"type": "tool_reference", "tool_name": "weather"}] * 3)
+    ask("Hi.", [*HELLO, ASKED, found], tools=[TOOL | {"defer_loading": True}])
+    assert server.llm.prompt.count(TOOL["description"]) == 1
+
+
+def test_results_count_towards_the_limit_on_messages(server):
+    results = [{"role": "user", "content": answered()["content"] * 4097}]
+    assert "at most 4096 messages and results" in server.post("/v1/messages", json={"messages": results}).text
+
+
+def test_the_text_of_documents_and_search_results_reaches_the_model(server, ask):
+    parts = [{"type": "text", "text": each} for each in ("One.", "Two.")]
+    blocks = [
+        {"type": "search_result", "title": "Found", "source": "https://example.com", "content": parts},
+        {"type": "document", "title": "Notes", "context": "Old.", "source": {"type": "content", "content": parts}},
+    ]
+    for messages in ([{"role": "user", "content": blocks}], [*HELLO, ASKED, answered(*blocks)]):
+        ask("Hi.", messages)
+        assert "Found\nhttps://example.com\nOne.\nTwo.\n\nNotes\nOld.\nOne.\nTwo." in server.llm.prompt
+
+
+def test_half_an_emoji_in_a_document_or_a_tools_schema_is_replaced(server):
+    cut = {"type": "document", "source": {"type": "text", "data": "One\n\ud83d"}}
+    found = answered(cut, {"type": "tool_reference", "tool_name": "weather"})
+    body = {"messages": [*HELLO, ASKED, found], "tools": [TOOL | {"input_schema": {"title": "\ud83d"}}]}
+    assert server.post("/v1/messages/count_tokens", content=json.dumps(body)).status_code == 200
 
 
 def test_tokens_are_counted_even_past_the_context_where_a_request_is_refused(server, sdk, ask):
