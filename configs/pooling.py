@@ -27,9 +27,11 @@ class Pooling:
     """How the tokens' hidden states become one vector. The results of several modes stand side by side."""
     steps: tuple[str, ...] = ()
     """What follows, in order: `normalise`, or a dense layer by the name of its activation."""
+    dimensions: int | None = None
+    """The model keeps only this many of each embedding's first numbers, and does not normalise them again."""
     max_tokens: int | None = None
     prefix: str = ""
-    """The model's default prompt, which goes before every text."""
+    """The model's default prompt, which goes before every text, or before the query."""
     lower_case: bool = False
     asks_question: bool = False
     """The query and the document go into Qwen3-Reranker's question."""

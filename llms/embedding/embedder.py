@@ -46,6 +46,7 @@ class Embedder:
         self, checkpoint: Checkpoint, pooling: Pooling, tokenizer: Tokenizer, limit: int, engine: Runner
     ) -> None:
         self.inputs, self._engine, self._steps = Inputs(tokenizer, pooling, limit), engine, pooling.steps
+        self._own_dimensions = pooling.dimensions
         self._dense = {
             name: checkpoint.tensor(name).float().numpy() for name in checkpoint.names if name.startswith("pooling.")
         }
@@ -92,6 +93,7 @@ class Embedder:
                 rows = np.einsum("ri,oi->ro", rows, self._dense[f"pooling.{number}.weight"])
                 rows += self._dense.get(f"pooling.{number}.bias", 0)
                 rows = np.tanh(rows) if step == "tanh" else rows
+        rows = rows[:, : self._own_dimensions]
         if normalise or (dimensions and self._steps[-1:] == ("normalise",)):
             return _normalised(rows[:, :dimensions])
         return np.ascontiguousarray(rows[:, :dimensions])

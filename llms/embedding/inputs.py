@@ -67,7 +67,7 @@ class Inputs:
         """A marker's spelling stays text, so that no document can end its own part of the input."""
         # In the question, the space before each text and the line break after the query can be part of its tokens.
         space, line_break = (" ", "\n") if self._pooling.asks_question else ("", "")
-        first = self._encode(space + query + line_break)
+        first = self._encode(space + self._pooling.prefix + query + line_break)
         for place, document in enumerate(documents):
             second = self._encode(space + document)
             is_long = len(first) + len(second) > self._room

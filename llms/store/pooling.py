@@ -68,10 +68,12 @@ def _read_pooling(source: Source) -> Pooling | None:
     elif _is_qwen_reranker(source, files):
         pooling, is_causal = Pooling(purpose="rerank", asks_question=True), not is_classifier
     elif is_classifier and (len(config.get("id2label") or ()) or config.get("num_labels")) == 1:
-        pooling, is_causal = Pooling(purpose="rerank"), False
+        pooling, is_causal = Pooling(purpose="rerank", prefix=_default_prompt(files)), False
     else:
         return None
     own = files.json("sentence_bert_config.json")
+    if "message" in (own.get("modality_config") or ()) and not pooling.asks_question:
+        raise _unsupported("a chat template around its texts")
     limit = own.get("max_seq_length") or files.tokenizer_config.get("model_max_length")
     # A tokenizer with no limit gives 1e30.
     limit = limit if isinstance(limit, int) and 0 < limit < 2**31 else None
@@ -98,11 +100,16 @@ def _read_embedding(files: Description, modules: list[_Module]) -> Pooling:
     modes = tuple(named or ["mean"]) if isinstance(named, list) else (named,)
     if unknown := [mode for mode in modes if mode not in _MODE_OF_FLAG.values()]:
         raise _unsupported(f"the pooling mode {unknown[0]!r}")
-    prefix = (own.get("prompts") or {}).get(own.get("default_prompt_name")) or ""
+    prefix = _default_prompt(files)
     if prefix and not settings.get("include_prompt", True):
         raise _unsupported("a default prompt that the pooling leaves out")
     steps = ("normalise" if each.kind == "Normalize" else _activation(each.config) for each in modules[2:])
-    return Pooling(purpose="embed", modes=modes, steps=tuple(steps), prefix=prefix)
+    return Pooling(purpose="embed", modes=modes, steps=tuple(steps), dimensions=own.get("truncate_dim"), prefix=prefix)
+
+
+def _default_prompt(files: Description) -> str:
+    own = files.json("config_sentence_transformers.json")
+    return (own.get("prompts") or {}).get(own.get("default_prompt_name")) or ""
 
 
 def _activation(dense: Mapping[str, Any]) -> str:

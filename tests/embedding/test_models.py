@@ -55,6 +55,7 @@ KINDS = {
     "every-mode": lambda: {"pooling": list(modules.Pooling.POOLING_MODES)},
     "roberta": lambda: {"model_type": "roberta", "pooling": "cls", "after": [modules.Normalize()]},
     "mpnet": lambda: {"model_type": "mpnet", "prompts": {"any": "class "}, "default_prompt_name": "any"},
+    "shortened": lambda: {"after": [modules.Normalize()], "truncate_dim": 12},
     "t5": lambda: {"model_type": "t5", "settings": {"d_kv": 8, "d_ff": 48}},
     "embedding-gemma": lambda: {
         "model_type": "gemma3_text",
@@ -82,6 +83,13 @@ def test_the_longer_of_a_query_and_a_document_is_cut_first(model_type, tmp_path)
             assert_close(llm.rerank(query, documents), predicted(folder, query, documents))
         with pytest.raises(InvalidValueError, match=r"94 tokens, and the query and documents\[1\] have more"):
             llm.rerank(QUERY, ["a", CODE], truncate=False)
+
+
+def test_a_cross_encoders_default_prompt_goes_before_the_query(reranker, tmp_path):
+    model = CrossEncoder(str(reranker), device="cpu", prompts={"any": "find "}, default_prompt_name="any")
+    model.save(str(tmp_path), create_model_card=False)
+    with LLM.from_pretrained(tmp_path) as llm:
+        assert_close(llm.rerank(QUERY, TEXTS[:4]), predicted(tmp_path, QUERY, TEXTS[:4]))
 
 
 def test_robertas_context_leaves_out_the_positions_that_it_skips(tmp_path):
@@ -207,6 +215,7 @@ def test_a_folder_whose_pooling_has_changed_is_imported_again(embedder, tmp_path
         ("modules.json", lambda text: text.replace("1_Pooling", "../bare"), "not the name of a folder"),
         ("modules.json", lambda text: text[:-5], "modules.json is not a list"),
         ("modules.json", lambda text: "[]", "neither a sentence-transformers model nor a cross-encoder"),
+        ("sentence_bert_config.json", lambda text: text.replace('"text"', '"message"'), "a chat template around"),
         ("1_Pooling/config.json", lambda text: text.replace("mean", "median"), "pooling mode 'median'"),
     ],
 )
