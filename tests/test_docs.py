@@ -6,17 +6,26 @@ import re
 import attrs
 import pytest
 
-from configs import strict
+from configs import fim, strict
 from configs.generation import GenerationOptions
 from configs.settings import Settings
 from llms.api.app import ENDPOINTS
 from llms.cli.main import main
+from llms.lsp.commands import Commands
+from llms.lsp.controls import Configuration
+from llms.serving.metrics import Metrics
 from llms.store import families
 from tests.support import PROJECT
 
 
 def page(name):
     return (PROJECT / "docs" / name).read_text()
+
+
+def first_column(name, heading):
+    """The names in the first column of the table with that heading."""
+    table = re.search(rf"(?m)^\| {heading} \|.*\n.*\n((?:\|.*\n)+)", page(name))[1]
+    return {each for line in table.splitlines() for each in re.findall(r"`([^`]+)`", line.split("|")[1])}
 
 
 def row(field):
@@ -65,6 +74,29 @@ def test_every_command_family_and_alias_is_described():
     assert not [name for name in names if f"`{name}`" not in page("families.md")]
 
 
+def test_the_table_lists_exactly_the_fim_formats():
+    assert first_column("families.md", "`fim_format`") == set(fim.FORMATS)
+
+
+def test_the_table_lists_exactly_the_metrics():
+    listed = {f"tabstop_{name.removesuffix('_total')}" for name in first_column("deploy.md", "`tabstop_…`")}
+    assert listed == {each.name for each in Metrics(int, list).collect() if each.name.startswith("tabstop_")}
+
+
+def test_the_tables_list_the_language_servers_settings_commands_and_flags():
+    assert first_column("editors.md", "Setting") == set(attrs.fields_dict(Configuration))
+    commands = Commands(*[None] * len(attrs.fields(Commands))).by_name
+    assert first_column("language-server.md", "Command") == {*commands, "tabstop.accepted"}
+    flags = [each for each in main.commands["lsp"].params if not each.hidden]
+    own = {each.opts[0] for each in flags if each.name not in attrs.fields_dict(Settings)}
+    assert first_column("editors.md", "Flag") == own | {"--api-key", "--model"}
+
+
+def test_the_readme_leads_to_every_page():
+    linked = re.findall(r"\(docs/([\w-]+\.md)\)", (PROJECT / "README.md").read_text().partition("## Manual")[2])
+    assert set(linked) == {path.name for path in (PROJECT / "docs").glob("*.md")}
+
+
 def test_the_example_family_is_shown_whole_and_is_short():
     example = (PROJECT / "examples/safe_python.py").read_text()
     assert example in page("families.md")
@@ -72,11 +104,11 @@ def test_the_example_family_is_shown_whole_and_is_short():
 
 
 def test_links_and_named_source_files_exist():
-    for path in (PROJECT / "README.md", *(PROJECT / "docs").glob("*.md")):
+    for path in (PROJECT / "README.md", PROJECT / "CHANGELOG.md", *(PROJECT / "docs").glob("*.md")):
         text = path.read_text()
         targets = [path.parent / link for link in re.findall(r"\]\((?!https?:|#)([^)#]+)", text)]
         targets += [PROJECT / name for name in re.findall(r"`((?:llms|configs|tests|deploy|examples)/[\w./-]*)`", text)]
         assert not [target for target in targets if not target.exists()], path
-        for link, anchor in re.findall(r"\]\(([\w/.]*)#([^)]+)\)", text):
+        for link, anchor in re.findall(r"\]\(([\w/.-]*)#([^)]+)\)", text):
             headings = re.findall(r"(?m)^#+ (.*)", (path.parent / link if link else path).read_text())
             assert anchor in [re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings], path
