@@ -15,9 +15,8 @@ from configs.generation import GenerationOptions
 from configs.pooling import Pooling
 from configs.request import Owner
 from llms.embedding.inputs import Input, Inputs
-from llms.engine.jobs.pooling import Pooled, PoolingTask
 from llms.engine.stream import Runner, Stream
-from llms.engine.task import Event
+from llms.engine.task import Event, Pooled, PoolingTask
 from llms.store.checkpoint import Checkpoint
 from llms.text.tokenizer import Tokenizer
 

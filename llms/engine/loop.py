@@ -18,12 +18,12 @@ from llms.engine.jobs.base import Job
 from llms.engine.jobs.beam import BeamJob
 from llms.engine.jobs.choices import SamplingJob
 from llms.engine.jobs.contrastive import ContrastiveJob
-from llms.engine.jobs.pooling import PoolingJob, PoolingTask
+from llms.engine.jobs.pooling import PoolingJob
 from llms.engine.priority import DeviceLock
 from llms.engine.scheduler import Scheduler
 from llms.engine.sequence import Work
 from llms.engine.stream import Stream
-from llms.engine.task import Deliver, Occupancy, Task
+from llms.engine.task import Deliver, Occupancy, PoolingTask, Task
 from llms.text.tokenizer import Tokenizer
 
 logger = logging.getLogger("tabstop")

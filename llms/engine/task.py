@@ -191,6 +191,19 @@ class Occupancy:
 Deliver = Callable[[Event | Exception], None]
 
 
+@attrs.frozen(kw_only=True)
+class PoolingTask(Task):
+    answer_ids: tuple[int, ...] = ()
+    """The vector is these tokens' logits at the prompt's end. Without any, it is the hidden state there."""
+
+
+@attrs.define(kw_only=True)
+class Pooled(Event):
+    """A pooling task's only event."""
+
+    vector: NDArray[np.float32]
+
+
 def join_events(events: Sequence[Event]) -> list[Event]:
     """One event for each choice, in the order of their indexes."""
     choices: dict[int, list[Event]] = {}

@@ -1,26 +1,11 @@
 """Runs a prompt for the vector that the model makes of it, and writes no text."""
 
-import attrs
-
 from configs.errors import GenerationError
 from llms.backends.base import Span
-from llms.backends.sampling.sampler import NOT_FINITE, Sample, Scores
+from llms.backends.sampling.sampler import NOT_FINITE, Sample
 from llms.engine.jobs.base import Job
 from llms.engine.sequence import Work
-from llms.engine.task import Event, Task
-
-
-@attrs.frozen(kw_only=True)
-class PoolingTask(Task):
-    answer_ids: tuple[int, ...] = ()
-    """The vector is these tokens' logits at the prompt's end. Without any, it is the hidden state there."""
-
-
-@attrs.define(kw_only=True)
-class Pooled(Event):
-    """A pooling task's only event."""
-
-    vector: Scores
+from llms.engine.task import Pooled, PoolingTask
 
 
 class PoolingJob(Job):
