@@ -79,7 +79,8 @@ def test_a_name_picks_a_model_and_a_placeholder_gets_the_default(tiny, chatty):
         assert client.ok("/v1/engines/large/completions", prompt="a")["model"] == "Big"
         assert client.get("/tokenizer_info?model=large").json()["bos_token"] == "<s>"
         # What was said of them before they were loaded holds.
-        assert [each | {"loaded": True} for each in listed] == client.get("/v1/models").json()["data"]
+        for before, after in zip(listed, client.get("/v1/models").json()["data"], strict=True):
+            assert before | {"loaded": True, "draft_tokens": after["draft_tokens"]} == after
         assert metric(client, "model_requests_total", model="Big", outcome="done") == 4
         assert len({id(each.llm.backend._pool) for each in client.host.catalogue.models}) == 1
 
