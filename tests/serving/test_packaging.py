@@ -12,6 +12,7 @@ import sysconfig
 import tomllib
 from pathlib import Path
 
+import httpx
 import pytest
 from packaging.requirements import Requirement
 
@@ -215,4 +216,5 @@ def test_a_bento_holds_several_models_each_with_its_own_settings(from_wheel, els
             "my-model",
         ]
         assert server.post("/tokenize", {"model": "big", "prompt": "a"})["max_model_len"] == 64
-        assert [each["draft_model"] for each in server.get("/v1/models")["data"]] == [None, "mistral"]
+        listed = httpx.get(f"{server.url}/v1/models").json()["data"]
+        assert [each["draft_model"] for each in listed] == [None, "mistral"]
