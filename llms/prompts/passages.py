@@ -7,12 +7,13 @@ while their prompt is cached, and the cursor's own take over once they have been
 from __future__ import annotations
 
 import collections
+import functools
 from collections.abc import Callable, Hashable, Sequence
 from typing import TYPE_CHECKING
 
 import attrs
 
-from configs.request import Editor, Request
+from configs.request import Editor, Passage, Request
 from llms.editor.fitting import without_repeats
 from llms.prompts.layout import Prompt
 
@@ -44,9 +45,14 @@ class PassageSearch:
     ) -> tuple[Candidate, Candidate]:
         """The prompt with the cursor's own passages, and the one to answer with, which may be the same."""
 
+        @functools.cache  # neighbouring lines often find the same passages
+        def showing(passages: tuple[Passage, ...]) -> Candidate:
+            with_passages = attrs.evolve(editor, passages=passages)
+            return Candidate(with_passages, build(with_passages))
+
         def candidate_at(prefix: str) -> Candidate:
             if not request.options.use_repository:
-                return Candidate(bare := attrs.evolve(editor, passages=()), build(bare))
+                return showing(())
             found = editor.passages  # a client knows its open buffers, so its own are better
             if self._repository and not found:
                 if not request.is_served:
@@ -54,7 +60,7 @@ class PassageSearch:
                 found = self._repository.passages(prefix, request.suffix or "", editor.path)
             if not (editor.passages and editor.keeps_passages):
                 found = without_repeats(found, prefix, shown_suffix, budget)
-            return Candidate(showing := attrs.evolve(editor, passages=found), build(showing))
+            return showing(found)
 
         freshest = candidate_at(str(request.prompt))
         if self._repository and request.is_served and request.options.use_repository and not editor.passages:
