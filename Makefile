@@ -6,10 +6,11 @@ PYTEST := OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest --numprocesses 2 --dist loadfile
 TORCH := $(shell grep '^torch==' constraints.txt)
 EXTENSION := editors/vscode
 NPM := npm --prefix $(EXTENSION) --silent
+CONDA_EXTRAS := $(if $(shell command -v micromamba),.venv-extras/has-conda)
 
 export BENTOML_DO_NOT_TRACK := true
 
-.PHONY: setup serve install extension test test-full test-arm lint format bench soak constraints
+.PHONY: setup serve install extension test extras test-full test-arm lint format bench soak constraints
 
 setup: .venv/has-dev
 
@@ -25,8 +26,12 @@ extension: dist/tabstop.vsix
 test: setup
 	$(PYTEST) -m "not full" $(ARGS)
 
-test-full: setup .venv-extras/ready extension
+test-full: setup extras extension $(if $(TEST_LLAMA_CPP),.venv/has-bench)
 	$(PYTEST) $(ARGS)
+
+# Without micromamba it installs the rest. A test that lacks its program fails, and names it.
+extras: .venv-extras/has-python .venv-extras/has-npm $(CONDA_EXTRAS)
+	@echo "The full tests also need micromamba, and these packages, by Debian's names:" $$(cat tests/system-packages.txt)
 
 test-arm: setup .venv-extras/arm/ready
 	tests/on-arm
@@ -43,7 +48,7 @@ format: setup $(EXTENSION)/node_modules/ready
 	$(BIN)/ruff format .
 	$(NPM) run format
 
-bench: setup .venv/has-peer .venv-extras/ready
+bench: setup .venv/has-peer $(CONDA_EXTRAS)
 	$(BIN)/python -m benchmarks $(ARGS)
 
 soak: setup
@@ -65,11 +70,12 @@ constraints:
 	fi
 	@touch $@
 
-.venv-extras/ready: tests/install-extras tests/extras.txt .venv/has-dev
-	tests/install-extras
+.venv-extras/has-python: tests/extras.txt .venv/has-dev
+.venv-extras/has-python .venv-extras/has-npm .venv-extras/has-conda: .venv-extras/has-%: tests/install-extras
+	tests/install-extras $*
 	@touch $@
 
-.venv-extras/arm/ready: tests/install-arm .venv-extras/ready
+.venv-extras/arm/ready: tests/install-arm .venv/has-dev
 	tests/install-arm
 	@touch $@
 

@@ -8,6 +8,8 @@ import hypothesis
 import psutil
 import pytest
 
+from tests.support import extras
+
 # Before BentoML is imported: it reads its home once.
 HOME = tempfile.mkdtemp(prefix="tabstop-tests-")
 os.environ.update(BENTOML_HOME=HOME, BENTOML_DO_NOT_TRACK="true")
@@ -22,6 +24,11 @@ hypothesis.settings.load_profile("seeded")
 
 GPT2 = "openai-community/gpt2"
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def pytest_runtest_setup(item):
+    """Hides the extras from a test without the `full` mark, since `make test` must pass without them."""
+    extras.EXTRAS = extras.EXTRAS.with_name(".venv-extras" if item.get_closest_marker("full") else ".no-extras")
 
 
 def pytest_unconfigure():

@@ -50,7 +50,7 @@ def test_the_example_finds_doubtful_tokens(server):
 
 @pytest.mark.full
 def test_openais_node_client(server, expected):
-    env = os.environ | {"NODE_PATH": str(extras.EXTRAS / "node" / "node_modules")}
+    env = os.environ | {"NODE_PATH": str(extras.path("node/node_modules"))}
     found = last_json(
         extras.run(extras.program("node"), "tests/clients/openai.cjs", f"{server.url}/v1", PROMPT, env=env)
     )

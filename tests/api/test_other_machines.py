@@ -1,7 +1,6 @@
 """Who is served without a key, and whose cache a client can reach."""
 
 import json
-import shutil
 import subprocess
 import sys
 
@@ -9,7 +8,7 @@ import httpx
 import pytest
 
 from llms.api.app import ENDPOINTS
-from tests.support import PROJECT, servers
+from tests.support import PROJECT, extras, servers
 from tests.support.http import Client, guarded
 
 PATH = "/v1/completions"
@@ -85,18 +84,12 @@ def statuses_in_this_namespace():
         }
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
-    ("variable", "there"),
-    [
-        ("TABSTOP_API_KEY=", 403),
-        pytest.param("TABSTOP_API_KEY=s3cret", 200, marks=pytest.mark.full),
-        pytest.param("TABSTOP_PUBLIC=true", 200, marks=pytest.mark.full),
-    ],
+    ("variable", "there"), [("TABSTOP_API_KEY=", 403), ("TABSTOP_API_KEY=s3cret", 200), ("TABSTOP_PUBLIC=true", 200)]
 )
 def test_plain_bentoml_serve_in_a_network_namespace(tiny, variable, there):
-    unshare = ["unshare", "--map-root-user", "--net"]
-    if not (shutil.which("unshare") and shutil.which("ip")) or subprocess.run([*unshare, "true"]).returncode:
-        pytest.skip("It needs `ip`, and the right to make a network namespace.")
+    unshare = extras.without_network()
     command = [*unshare, "env", variable, f"TABSTOP_MODEL={tiny('qwen2')}", sys.executable, "-m", __name__]
     found = json.loads(subprocess.check_output(command, cwd=PROJECT))
     assert found == {"here": [200], "there": [there] * 3, "probes": [200] * len(PROBES), "is tracked": False}

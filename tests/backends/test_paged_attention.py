@@ -23,22 +23,15 @@ from tests.support.gpu import RunningAgain, replaying_on_a_cpu
 SETTINGS = {"backend": "torch", "precision": "float32", "cache_mb": 16}
 
 
-def needs_triton():
-    if not any(extras.EXTRAS.glob("lib/*/site-packages/triton")):
-        pytest.skip("needs Triton, from tests/install-extras")
-
-
 @pytest.mark.full
 def test_the_kernel_in_tritons_interpreter():
-    needs_triton()
-    command = (extras.EXTRAS / "bin" / "python", "-m", "pytest", "-q", "tests/backends/test_triton_attention.py")
+    command = (extras.path("bin/python"), "-m", "pytest", "-q", "tests/backends/test_triton_attention.py")
     report = extras.run(*command, env=os.environ | {"TRITON_INTERPRET": "1", "PYTHONPATH": str(PROJECT)})
     assert "4 passed" in report
 
 
 @pytest.mark.full
 def test_the_kernel_compiles_for_nvidia_gpus_within_their_shared_memory():
-    needs_triton()
     needs = json.loads(extras.run_script("triton_build.py"))
     assert set(needs) == {"80", "86", "90"}
     assert max(needs.values()) <= 99 * 1024  # the least that any of them has

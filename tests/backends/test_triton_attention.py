@@ -24,7 +24,9 @@ DEVICE = torch.device("cpu" if IS_INTERPRETED else "cuda")
 TOLERANCES = {torch.float32: 1e-5, torch.float16: 4e-3}
 TOLERANCES |= {} if IS_INTERPRETED else {torch.float32: 1e-4, torch.bfloat16: 4e-2}
 
-pytestmark = pytest.mark.skipif(GPU != "cuda" and not IS_INTERPRETED, reason="needs CUDA or Triton's interpreter")
+pytestmark = pytest.mark.skipif(
+    GPU != "cuda" and not IS_INTERPRETED, reason="needs CUDA; test_paged_attention.py runs it in Triton's interpreter"
+)
 
 
 def by_definition(queries, keys, values, scale, window):

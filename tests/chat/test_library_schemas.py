@@ -5,7 +5,6 @@ import enum
 import ipaddress
 import json
 import pathlib
-import shutil
 import subprocess
 import uuid
 from typing import Annotated, Literal
@@ -14,8 +13,8 @@ import jsonschema
 import pydantic
 import pytest
 
+from tests.support import extras
 from tests.support.chats import HELLO, TEMPLATES
-from tests.support.extras import EXTRAS
 
 
 class Colour(enum.StrEnum):
@@ -87,11 +86,8 @@ def test_zods_idioms_are_enforced(speaking, value):
 
 @pytest.mark.full
 def test_zod_accepts_what_is_written_for_its_schemas(speaking):
-    if not (shutil.which("node") and (EXTRAS / "node/node_modules/zod").exists()):
-        pytest.skip("needs node, and tests/install-extras")
-
     def ask_zod(replies):
-        command = ["node", pathlib.Path(__file__).with_name("zod_types.mjs"), EXTRAS / "node"]
+        command = [extras.program("node"), pathlib.Path(__file__).with_name("zod_types.mjs"), extras.path("node")]
         return json.loads(subprocess.check_output(command, input=json.dumps(replies), text=True))
 
     replies = {name: written(speaking, "qwen", schema) for name, schema in ask_zod({}).items()}

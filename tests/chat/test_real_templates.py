@@ -6,8 +6,8 @@ import pytest
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from llms.chat.template import ChatTemplate
+from tests.support import extras
 from tests.support.chats import HELLO
-from tests.support.extras import EXTRAS
 
 pytestmark = pytest.mark.full
 
@@ -39,8 +39,7 @@ END = "<|endoftext|>"
 
 
 def published(name):
-    found = next(EXTRAS.glob(f"lib/*/site-packages/trl/chat_templates/{name}.jinja"), None)
-    return found.read_text() if found else pytest.skip("needs tests/install-extras")
+    return (extras.package("trl") / f"chat_templates/{name}.jinja").read_text()
 
 
 def by_transformers(template, messages, **options):

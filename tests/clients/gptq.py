@@ -1,12 +1,16 @@
 """Quantises a checkpoint with GPTQ, and prints a completion's scores from transformers and from tabstop."""
 
 import json
+import os
 import sys
 
 import torch
 import transformers
 
 from llms import LLM
+
+# Its packer in C++ takes longer to compile than the one in Python takes to run.
+os.environ["GPTQMODEL_DISABLE_PACK_EXT"] = "1"
 
 source, target, options = sys.argv[1:]
 tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(source, pad_token="<|endoftext|>")

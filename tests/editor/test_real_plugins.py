@@ -17,7 +17,9 @@ CLOSE_BRACKETS = "inoremap ( ()<Left>"
 
 @pytest.fixture(scope="module")
 def plugins():
-    return Path(os.environ.get("TEST_PLUGINS") or pytest.skip("needs TEST_PLUGINS"))
+    return Path(
+        os.environ.get("TEST_PLUGINS") or pytest.skip("needs clones of llama.vim and minuet-ai.nvim in TEST_PLUGINS")
+    )
 
 
 @pytest.fixture(scope="module")

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import importlib
 import subprocess
 import sys
 
@@ -19,8 +20,8 @@ PATIENCE_MS = 60_000
 def playwright():
     """Only Playwright is borrowed from the extras. Their other packages would change what tabstop does."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(sys, "path", [*sys.path, *map(str, extras.EXTRAS.glob("lib/*/site-packages"))])
-        api = pytest.importorskip("playwright.sync_api", reason="needs tests/install-extras")
+        patch.setattr(sys, "path", [*sys.path, str(extras.package("playwright").parent)])
+        api = importlib.import_module("playwright.sync_api")
     api.expect.set_options(timeout=PATIENCE_MS)
     return api
 
@@ -64,7 +65,7 @@ class Firefox:
 @contextlib.contextmanager
 def firefox():
     port = servers.free_port()
-    command = [extras.program("geckodriver"), "--port", str(port), "--binary", _firefox_program()]
+    command = [extras.program("geckodriver"), "--port", str(port), "--binary", extras.program("firefox-esr", "firefox")]
     wanted = {"capabilities": {"alwaysMatch": {"moz:firefoxOptions": {"args": ["-headless"]}}}}
     with contextlib.ExitStack() as stack:
         driver = stack.enter_context(subprocess.Popen(command, stdout=subprocess.DEVNULL))
@@ -74,13 +75,6 @@ def firefox():
         session = client.post("/session", json=wanted).raise_for_status().json()["value"]["sessionId"]
         stack.callback(client.delete, f"/session/{session}")
         yield Firefox(client, session)
-
-
-def _firefox_program():
-    try:
-        return extras.program("firefox-esr")
-    except pytest.skip.Exception:
-        return extras.program("firefox")
 
 
 def _answers(client):

@@ -10,8 +10,6 @@ from tests.support import extras, projects
 
 pytestmark = pytest.mark.full
 
-AXE = extras.EXTRAS / "node/node_modules/axe-core/axe.min.js"
-
 
 def check_looks(user, name):
     for theme in ("light", "dark"):
@@ -25,9 +23,7 @@ def check_looks(user, name):
 
 def test_axe_finds_nothing_in_any_view_or_theme(user, script, screen):
     """Its rules include a contrast of 4.5 to 1."""
-    if not AXE.exists():
-        pytest.skip("needs axe-core, from tests/install-extras")
-    user.page.evaluate(AXE.read_text())
+    user.page.evaluate(extras.path("node/node_modules/axe-core/axe.min.js").read_text())
 
     script.say(reply := "area = area_of_ring(1, radius)\n    return round(area, 2)")
     user.write(projects.IMPORT + 'def paint(radius, unit="cm"):\n    # The hole has a radius of 1.\n    ')

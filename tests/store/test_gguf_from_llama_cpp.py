@@ -46,7 +46,7 @@ WINDOWED = windowed.MODELS | {
 
 @pytest.fixture(scope="module")
 def clone():
-    return Path(os.environ.get("TEST_LLAMA_CPP") or pytest.skip("needs TEST_LLAMA_CPP"))
+    return Path(os.environ.get("TEST_LLAMA_CPP") or pytest.skip("needs a clone of llama.cpp in TEST_LLAMA_CPP"))
 
 
 def as_published(name, folder):
@@ -100,7 +100,7 @@ def test_a_file_with_joined_tensors_gives_transformers_logits(clone, tmp_path, n
 
 @pytest.mark.parametrize("name", [*HYBRIDS, *WINDOWED])
 def test_a_converted_file_gives_transformers_logits_and_llama_cpps_ids_and_top_tokens(clone, tmp_path, name):
-    pytest.importorskip("xllamacpp")  # it is newer than conda-forge's llama-server, which cannot load all of these
+    """The peer's llama.cpp is newer than conda-forge's llama-server, which cannot load all of these."""
     source, narrow = as_published(name, tmp_path), tmp_path / "narrow.gguf"
     ids = assert_runs_as(source, wide := convert(clone, name, source, tmp_path / "wide.gguf"))
     if name == "mellum-sparse":  # nor does its quantiser know Mellum 2

@@ -10,7 +10,6 @@ import sys
 from pathlib import Path
 
 import attrs
-import pytest
 
 from llms import Qwen2
 from tests.support import chats, checkpoints, extras, servers, vocabularies
@@ -51,9 +50,7 @@ def run(folder, command, replies, env=None, context_length=CONTEXT_LENGTH):
     A request that has tools and n results of calls is answered with `replies[n]`.
     """
     # With its own process ids, whatever the agent has started ends with it.
-    isolated = [extras.program("unshare"), "--map-root-user", "--net", "--pid", "--mount-proc", "--kill-child"]
-    if subprocess.run([*isolated, extras.program("ip"), "link"], capture_output=True).returncode:
-        pytest.skip("needs the right to make a network namespace")
+    isolated = extras.without_network("--pid", "--mount-proc", "--kill-child")
     for name in ("home", "project"):
         (folder / name).mkdir(exist_ok=True)
     _build_model(folder / "model", context_length)

@@ -67,8 +67,8 @@ def language_servers_in(home):
 @pytest.fixture(scope="module")
 def workbench(home):
     """It begins with no tabstop, in a workspace whose own settings name a program and a server."""
-    if not (package := PROJECT / "dist" / "tabstop.vsix").exists():
-        pytest.skip("needs make extension")
+    package = PROJECT / "dist" / "tabstop.vsix"
+    assert package.exists(), "Run `make extension` first."
     vsce = [EXTENSION / "node_modules/.bin/vsce", "package", "--allow-missing-repository", "--skip-license"]
     extras.run(*vsce, "--no-dependencies", "--out", home / "asker.vsix", cwd=PROJECT / "tests/vscode/asker")
     folder = home / "my project"

@@ -7,14 +7,12 @@ import subprocess
 
 import httpx
 import psutil
-import pytest
 
 from tests.playground.browsers import PATIENCE_MS, expect
 from tests.support import extras, servers
 from tests.support.projects import write_files
 from tests.support.waiting import wait_until
 
-CODE_SERVER = extras.EXTRAS / "code-server"
 DECORATION = '[class*="TextEditorDecorationType"]'
 SETTINGS = {
     "chat.disableAIFeatures": True,
@@ -37,11 +35,9 @@ def code_server(home, packages, env, settings, machine_settings):
 
     Its window is a remote one, which takes settings of the scope `machine` from a file of their own.
     """
-    if not CODE_SERVER.exists():
-        pytest.skip("needs tests/install-extras")
     own, machine = json.dumps(SETTINGS | settings), json.dumps(machine_settings)
     write_files(home / "data", {"User/settings.json": own, "Machine/settings.json": machine})
-    command = [CODE_SERVER / "bin/node", CODE_SERVER / "share/code-server/out/node/entry.js"]
+    command = [extras.path("code-server/bin/node"), extras.path("code-server/share/code-server/out/node/entry.js")]
     command += ["--user-data-dir", home / "data", "--extensions-dir", home / "extensions"]
     env = {name: str(value) for name, value in env.items()} | {"HOME": str(home), "EXTENSIONS_GALLERY": "{}"}
     extras.run(*command, *(f"--install-extension={each}" for each in packages), env=env)
