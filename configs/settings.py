@@ -122,4 +122,5 @@ class Settings:
 
     @classmethod
     def from_environment(cls, **given: Any) -> Self:
+        given = {name: os.fspath(each) if isinstance(each, os.PathLike) else each for name, each in given.items()}
         return cls(**read_environment(cls) | read_fields(cls, given))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import logging
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Protocol
@@ -18,6 +19,7 @@ from configs.request import Request
 from configs.settings import Settings
 from llms import drafts
 from llms.backends.base import Backend, draft_settings
+from llms.backends.decoder import Decoder
 from llms.chat.template import read_template
 from llms.embedding.embedder import Embedder
 from llms.engine.priority import SharedDevices
@@ -80,6 +82,8 @@ class Loadable(Protocol):
 
     def create_layout(self, checkpoint: Checkpoint, tokenizer: Tokenizer) -> Layout: ...
 
+    def read_decoder(self, checkpoint: Checkpoint) -> Decoder: ...
+
     def create_backend(self, checkpoint: Checkpoint) -> Backend: ...
 
     def choose_draft_model(self) -> Any:
@@ -114,11 +118,11 @@ def load(llm: Loadable, devices: SharedDevices | None, keep_tokenizer: Callable[
         layout = llm.create_layout(checkpoint, tokenizer)
         with contextlib.ExitStack() as on_failure:
             # First, since a GPU's KV cache takes most of what is free.
-            if draft := _create_draft_backend(llm, tokenizer, devices):
+            if draft := _create_draft_backend(llm, checkpoint, tokenizer, devices):
                 on_failure.callback(draft.close)
             on_failure.callback((backend := llm.create_backend(checkpoint)).close)
             if draft:
-                drafts.require_rewindable(backend, checkpoint, "This model")
+                drafts.require_rewindable(backend, "This model")
             on_failure.pop_all()
     except InvalidValueError:
         raise
@@ -177,23 +181,48 @@ def _load_embedder(
     return Parts(stored, pooling.purpose, tokenizer, facts, engine, embedder=embedder)
 
 
-def _create_draft_backend(llm: Loadable, tokenizer: Tokenizer, devices: SharedDevices | None) -> Backend | None:
-    if not (chosen := llm.choose_draft_model()):
+def check_draft_model(llm: Loadable) -> None:
+    """Refuses a `draft_model` that `load` would, as far as that shows without loading any weights."""
+    llm = copy.copy(llm)  # its config changes
+    checkpoint = bento.open_checkpoint(stored := llm.import_model())
+    llm.config = llm.config_for_stored(stored, checkpoint)
+    if llm.settings.wants_mtp:
+        from llms.backends.choice import require_mtp
+
+        require_mtp(checkpoint, lambda: llm.read_decoder(checkpoint), llm.settings)
+    else:
+        _open_draft_model(llm, checkpoint, llm.create_tokenizer(checkpoint))
+
+
+def _open_draft_model(llm: Loadable, target: Checkpoint, tokenizer: Tokenizer) -> tuple[Any, Checkpoint, str]:
+    """Returns a new `LLM` for the draft model, its checkpoint, and what errors call it."""
+    drafts.require_decoder(target, "This model")
+    with drafts.naming_the_draft_model():
+        chosen = llm.choose_draft_model()
+        if spread_by := chosen.settings.spread_by:
+            raise InvalidValueError(f"A model with {spread_by} cannot write drafts.", "draft_model")
+        own = type(chosen)(chosen.model_id)  # `chosen` may be loaded or closed meanwhile, for its own requests
+        own.settings = draft_settings(chosen.settings, llm.settings)
+        stored = bento.check(own.import_model())
+        checkpoint, name = bento.open_checkpoint(stored), f"The draft model {public_name(stored)}"
+        drafts.require_decoder(checkpoint, name)
+        own.config = own.config_for_stored(stored, checkpoint)
+        drafts.require_same_vocabulary(tokenizer, own.create_tokenizer(checkpoint), name)
+    return own, checkpoint, name
+
+
+def _create_draft_backend(
+    llm: Loadable, target: Checkpoint, tokenizer: Tokenizer, devices: SharedDevices | None
+) -> Backend | None:
+    if not llm.settings.separate_draft_model:
         return None
-    if spread_by := chosen.settings.spread_by:
-        raise InvalidValueError(f"A model with {spread_by} cannot write drafts.", "draft_model")
-    own = type(chosen)(chosen.model_id)  # `chosen` may be loaded or closed meanwhile, for its own requests
-    own.settings = draft_settings(chosen.settings, llm.settings)
+    own, checkpoint, name = _open_draft_model(llm, target, tokenizer)
+    logger.info("%s is loading.", name)
     own.share_devices(devices)
-    stored = bento.check(own.import_model())
-    logger.info("Loading %s, to write drafts.", stored.tag)
-    checkpoint, name = bento.open_checkpoint(stored), f"The draft model {public_name(stored)}"
-    own.config = own.config_for_stored(stored, checkpoint)
-    drafts.require_same_vocabulary(tokenizer, own.create_tokenizer(checkpoint), name)
-    with contextlib.ExitStack() as on_failure:
+    with drafts.naming_the_draft_model(), contextlib.ExitStack() as on_failure:
         backend: Backend = own.create_backend(checkpoint)
         on_failure.callback(backend.close)
-        drafts.require_rewindable(backend, checkpoint, name)
+        drafts.require_rewindable(backend, name)
         on_failure.pop_all()
     return backend
 

@@ -150,18 +150,19 @@ class LLM:
             if self._is_loading:  # an import alone may be for an image that has other packages and settings
                 loading.require_packages(config, self.settings.trust_remote_code)
         if self._is_loading and self.settings.backend == "native" and type(self) in families.built_in():
-            self._require_native(description)
+            from llms.backends.choice import require_native_checkpoint
+
+            require_native_checkpoint(description, self.settings)
+            self._check_native_config(description)
         asked = None if description.pooling else fim.FORMATS.get(self.settings.fim_format or "")
         if asked and description.tokenizer_spec:
             formats.require_spelt(asked, formats.Evidence(description.has_marker, config["model_type"], ()))
         room.warn_of_memory(sizes, description, self.settings)
 
-    def _require_native(self, description: Description) -> None:
+    def _check_native_config(self, description: Description) -> None:
         """Raises `NotNativeError` where the config alone shows that `read_decoder` would."""
         if type(self).read_decoder is LLM.read_decoder:
             raise NotNativeError(f"the model type {description.config['model_type']!r}")
-        if (settings := description.quantization_config) and not description.quantisation:
-            raise NotNativeError(f"this kind of quantised checkpoint ({settings.get('quant_method')})")
 
     # Loading
 

@@ -1,6 +1,9 @@
 """Which settings a draft model runs with, and which models can draft for which."""
 
-from configs.errors import InvalidValueError
+import contextlib
+from collections.abc import Iterator
+
+from configs.errors import InvalidValueError, ModelError
 from configs.settings import Settings
 from llms.backends.base import Backend
 from llms.backends.pytorch.devices import choose_device
@@ -18,6 +21,15 @@ def settings_for(draft: Description, target: Settings) -> Settings:
     return Settings(**{name: getattr(target, name) for name in _INHERITED}, precision=precision)
 
 
+@contextlib.contextmanager
+def naming_the_draft_model() -> Iterator[None]:
+    """The store and the backends speak of "this model", which a user would take for the larger one."""
+    try:
+        yield
+    except ModelError as error:
+        raise type(error)(f"The draft model cannot be used. {error}") from error
+
+
 def require_same_vocabulary(target: Tokenizer, draft: Tokenizer, name: str) -> None:
     """The draft model may have more tokens, which it is then never let write."""
     if (token := target.first_difference(draft)) is None:
@@ -28,10 +40,18 @@ def require_same_vocabulary(target: Tokenizer, draft: Tokenizer, name: str) -> N
     raise InvalidValueError(message, "draft_model")
 
 
-def require_rewindable(backend: Backend, model: Description, name: str) -> None:
-    """Both sides must be able to take back a wrong token, which needs a paged KV cache."""
+def require_decoder(model: Description, name: str) -> None:
+    if model.purpose != "generate":
+        raise _refusal(name, "does not write text")
     if model.config.get("is_encoder_decoder"):
-        raise InvalidValueError(f"{name} has an encoder, so it cannot be used with draft_model.", "draft_model")
+        raise _refusal(name, "has an encoder")
+
+
+def require_rewindable(backend: Backend, name: str) -> None:
+    """Both sides must be able to take back a wrong token, which needs a paged KV cache."""
     if not backend.page_count:
-        reason = f"has no paged KV cache on the {backend.name} backend"
-        raise InvalidValueError(f"{name} {reason}, so it cannot be used with draft_model.", "draft_model")
+        raise _refusal(name, f"has no paged KV cache on the {backend.name} backend")
+
+
+def _refusal(name: str, reason: str) -> InvalidValueError:
+    return InvalidValueError(f"{name} {reason}, so it cannot be used with draft_model.", "draft_model")

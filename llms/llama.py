@@ -31,8 +31,7 @@ class Llama(LLM):
             head=Linear(head),
         )
 
-    def _require_native(self, description: Description) -> None:
-        super()._require_native(description)
+    def _check_native_config(self, description: Description) -> None:
         with contextlib.suppress(TypeError, ValueError, ZeroDivisionError):  # loading reports a damaged config
             self.read_shape(description.config)
 

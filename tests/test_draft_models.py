@@ -4,9 +4,10 @@ import threading
 
 import pytest
 
-from configs.errors import InvalidValueError
+from configs.errors import InvalidValueError, ModelError
 from configs.server_config import ModelEntry, ServerConfig
 from llms import LLM
+from llms.cli.building import build_bento
 from llms.cli.remote import Remote, print_status
 from llms.serving import memory
 from llms.serving.models import Catalogue, ServedModel
@@ -80,6 +81,43 @@ def test_a_pair_that_cannot_work_is_refused_at_the_start(tiny, target, draft, re
     with pytest.raises(InvalidValueError, match=reason):
         LLM.from_pretrained(tiny(target), draft_model=str(tiny(draft)), threads=2)
     assert not [each for each in set(threading.enumerate()) - before if each.name.startswith("tabstop")]
+
+
+@pytest.mark.parametrize(
+    ("settings", "reason"),
+    [
+        ({"draft_model": "first"}, "The draft model llama has another vocabulary"),
+        ({"draft_model": "mtp"}, "A model of the type 'qwen2' has no MTP head"),
+        ({"draft_model": "mtp", "backend": "torch"}, "A draft_model of mtp needs the native backend"),
+    ],
+)
+def test_so_is_that_of_a_model_which_loads_later_or_goes_into_a_bento(tiny, settings, reason):
+    first = ModelEntry(model=str(tiny("llama")), name="first")
+    second = ModelEntry(model=str(tiny("qwen2")), name="second", settings=settings)
+    with pytest.raises(InvalidValueError, match=f"^second: {reason}"), serving_all(first, second, **SMALL):
+        pass
+    with pytest.raises(InvalidValueError, match=f"^second: {reason}"):
+        build_bento(ServerConfig((second, first), {}), {}, (), None)
+
+
+def test_an_error_says_that_it_is_about_the_draft_model(tiny, tmp_path):
+    with pytest.raises(ModelError, match=r"^The draft model cannot be used\. .* has no config\.json"):
+        LLM.from_pretrained(tiny("qwen2"), draft_model=tmp_path)
+    with pytest.raises(ModelError, match=r"^The draft model cannot be used\. There is no folder"):
+        Catalogue([ServedModel(LLM.for_model(tiny("qwen2"), draft_model=tmp_path / "missing"))])
+    with pytest.raises(ModelError, match=r"^The draft model cannot be used\. The cache needs"):
+        LLM.from_pretrained(tiny("qwen2"), draft_model=tiny("qwen3.5"), cache_mb=0.1)
+
+
+def test_one_checkpoint_drafts_for_itself_at_the_precision_that_was_meant(tiny):
+    def entry(name, **settings):
+        return ModelEntry(model=str(tiny("qwen2")), name=name, settings=settings)
+
+    entries = [entry("exact", draft_model="int4"), entry("int8", precision="int8"), entry("int4", precision="int4")]
+    for_worker = [each.resolved for each in Catalogue(list(map(ServedModel.of, entries))).models]
+    assert Catalogue(list(map(ServedModel.of, for_worker))).default.draft.card.precision == "int4"
+    alone = ServedModel.of(entry("exact", draft_model=str(tiny("qwen2"))))
+    assert Catalogue([alone]).default.draft.card.precision == "int8"
 
 
 def test_the_variables_of_the_model_do_not_reach_its_draft_model(tiny, monkeypatch):

@@ -14,11 +14,13 @@ from llms.backends.native.mtp import MTPBackend
 from llms.backends.native.packed import PackedDecoder
 from llms.backends.native.packed_cache import PackedCache
 from llms.backends.pytorch import devices
-from llms.backends.stored import StoredModel
+from llms.backends.stored import StoredConfig, StoredModel
 
 logger = logging.getLogger("tabstop")
 
 Loaded = MutableMapping[Hashable, PackedDecoder]
+
+_MTP_ON_TORCH = "A draft_model of mtp needs the native backend, which runs on a CPU, and this model would use torch."
 
 
 def choose_backend(
@@ -34,15 +36,12 @@ def choose_backend(
     """
     cache = PackedCache(int(settings.packed_cache_gb * 2**30))
     cache.remove_orphans()
-    native_only, config = settings.backend == "native", model.config
+    native_only = settings.backend == "native"
     if native_only and settings.device not in ("auto", "cpu"):
         raise ModelError(f"The native backend runs only on a CPU, not on {settings.device}.")
     device = "cpu" if native_only else devices.choose_device(settings.device)
     try:
-        if model.quantization_config and not model.quantisation:
-            raise NotNativeError("this kind of quantised checkpoint")
-        if settings.trust_remote_code and "auto_map" in config:
-            raise NotNativeError("a model's own code")
+        require_native_checkpoint(model, settings)
         if device == "cpu" and settings.backend != "torch" and not settings.spread_by:
             return _create_native_backend(
                 model, read_decoder, settings, cache, family, {} if loaded is None else loaded
@@ -54,12 +53,36 @@ def choose_backend(
         logger.info("%s Using torch.", reason)
 
     if settings.wants_mtp:
-        message = "A draft_model of mtp needs the native backend, which runs on a CPU, and this model would use torch."
-        raise InvalidValueError(message, "draft_model")
+        raise InvalidValueError(_MTP_ON_TORCH, "draft_model")
 
     from llms.backends.pytorch.factory import create_torch_backend  # transformers takes seconds to import
 
     return create_torch_backend(model, device, settings)
+
+
+def require_native_checkpoint(model: StoredConfig, settings: Settings) -> None:
+    """Raises `NotNativeError` for what the native backend cannot run in any family."""
+    if (quantised := model.quantization_config) and not model.quantisation:
+        raise NotNativeError(f"this kind of quantised checkpoint ({quantised.get('quant_method')})")
+    if settings.trust_remote_code and "auto_map" in model.config:
+        raise NotNativeError("a model's own code")
+
+
+def require_mtp(model: StoredModel, read_decoder: Callable[[], Decoder], settings: Settings) -> None:
+    """Refuses a model whose MTP head could run on no machine."""
+    if settings.backend == "torch" or settings.spread_by or settings.device not in ("auto", "cpu"):
+        raise InvalidValueError(_MTP_ON_TORCH, "draft_model")
+    try:
+        require_native_checkpoint(model, settings)
+        _require_head(model, read_decoder())
+    except NotNativeError:
+        raise InvalidValueError(_MTP_ON_TORCH, "draft_model") from None
+
+
+def _require_head(model: StoredModel, decoder: Decoder) -> None:
+    if not decoder.mtp:
+        message = f"A model of the type {model.config['model_type']!r} has no MTP head that tabstop can run."
+        raise InvalidValueError(message, "draft_model")
 
 
 def _create_native_backend(
@@ -76,9 +99,8 @@ def _create_native_backend(
         from llms.backends.native.packer import pack_decoder  # it imports torch, which takes seconds
 
         decoder = read_decoder()
-        if settings.wants_mtp and not decoder.mtp:
-            message = f"A model of the type {model.config['model_type']!r} has no MTP head that tabstop can run."
-            raise InvalidValueError(message, "draft_model")
+        if settings.wants_mtp:
+            _require_head(model, decoder)
         return pack_decoder(decoder, precision)
 
     variant = f"{family} with MTP" if settings.wants_mtp else str(family)

@@ -10,8 +10,8 @@ if TYPE_CHECKING:
     import torch
 
 
-class StoredModel(Protocol):
-    path: Path
+class StoredConfig(Protocol):
+    """What is known of a model before its weights are fetched."""
 
     @property
     def config(self) -> Mapping[str, Any]: ...
@@ -23,6 +23,10 @@ class StoredModel(Protocol):
     @property
     def quantisation(self) -> str | None:
         """Its name, if the model holds integers that the native backend can run."""
+
+
+class StoredModel(StoredConfig, Protocol):
+    path: Path
 
     @property
     def has_blocks(self) -> bool:

@@ -31,7 +31,8 @@ def build_bento(
         if name := next((name for name in NOT_IN_A_BENTO if name in table), None):
             raise InvalidValueError(f"A Bento does not hold {name}; set its variable where the Bento runs.", name)
     models = [ServedModel(LLM.for_model(each.model, **{**flags, **each.settings}), each) for each in wanted.entries]
-    Catalogue(models)  # it refuses two models of one name, and finds their draft models
+    for model in Catalogue(models).models:  # it refuses two models of one name, and finds their draft models
+        model.check_draft_model()
 
     def after_import(model: ServedModel, settings: Mapping[str, Any]) -> dict[str, Any]:
         kept = {name: value for name, value in settings.items() if name not in model.llm.import_kwargs}

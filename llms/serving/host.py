@@ -98,6 +98,8 @@ class Host:
 
     def _open(self, models: Sequence[ServedModel]) -> tuple[Catalogue, Registry]:
         catalogue = Catalogue(models)
+        for model in catalogue.models[1:]:
+            model.check_draft_model()
         registry = Registry(share_out(models, self.settings.memory_mb), self._on_engine_death)
         registry.load_first(catalogue.default)
         return catalogue, registry
@@ -139,6 +141,7 @@ def welcome(catalogue: Catalogue) -> str:
         *([("infill", _infill(llm.model_facts))] if default.card.purpose == "generate" else []),
         *([("code", f"{folder}, which any client can be shown")] if (folder := llm.settings.repository) else []),
         ("backend", f"{backend.name}, {backend.precision}, {backend.device}, {backend.threads} threads"),
+        *([("drafts", f"from {default.draft_name}")] if default.draft_name else []),
         *(
             ("chat" if each is catalogue.for_chat else _ROLES[each.card.purpose], f"{each.name}, loaded on first use")
             for each in catalogue.models[1:]

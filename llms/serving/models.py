@@ -10,9 +10,11 @@ import attrs
 import bentoml
 
 from configs import fim
-from configs.errors import InvalidValueError, TabstopError
+from configs.errors import InvalidValueError, ModelError, TabstopError
 from configs.pooling import Purpose, cannot
 from configs.server_config import ModelEntry, plain_name
+from configs.settings import MTP
+from llms import assembly, drafts
 from llms.base import LLM
 from llms.chat import template
 from llms.store import bento, families, room
@@ -147,9 +149,19 @@ class ServedModel:
 
     @property
     def draft_name(self) -> str | None:
-        settings = self.llm.settings
-        drafts = settings.speculation and self.card.purpose == "generate"
-        return self.draft.name if self.draft else settings.draft_model if drafts else None
+        if self.draft:
+            return self.draft.name
+        return MTP if self.llm.settings.wants_mtp and self.card.purpose == "generate" else None
+
+    def check_draft_model(self) -> None:
+        """Refuses a `draft_model` that cannot work, for a model that is not loaded until later."""
+        if self.draft:
+            self.llm.take_drafts_from(self.draft.llm)
+        try:
+            if self.draft_name:
+                assembly.check_draft_model(self.llm)
+        except (InvalidValueError, ModelError) as error:
+            raise InvalidValueError(f"{self.name}: {error}", "draft_model") from error
 
     @property
     def is_native_on_cpu(self) -> bool:
@@ -160,8 +172,8 @@ class ServedModel:
 
     @property
     def stored_draft(self) -> dict[str, str]:
-        """The setting that finds its draft model in the store, if it has one."""
-        return {"draft_model": str(self.draft.stored.tag)} if self.draft else {}
+        """The setting that finds its draft model with no import. Served models may share a tag, so a name wins."""
+        return {"draft_model": self.draft.entry.name or str(self.draft.stored.tag)} if self.draft else {}
 
     @property
     def other_names(self) -> list[str]:
@@ -222,10 +234,11 @@ class Catalogue:
             return None
         if (served := self._by_name.get(plain_name(name))) and served is not model:
             return served
-        llm = model.llm.choose_draft_model()
-        assert llm
-        own = ServedModel(llm)
-        return next((each for each in self.models if each.stored.tag == own.stored.tag), own)
+        with drafts.naming_the_draft_model():
+            llm = model.llm.choose_draft_model()
+            assert llm
+            own = ServedModel(llm)
+        return next((each for each in self.models if each is not model and each.stored.tag == own.stored.tag), own)
 
     def names_of(self, model: ServedModel) -> list[str]:
         return [name for name, named in self._by_name.items() if named is model]
