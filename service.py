@@ -7,6 +7,7 @@ import bentoml
 from _bentoml_sdk import Service
 from starlette.types import ASGIApp
 
+from configs.settings import MTP
 from llms.serving.host import Host
 from llms.serving.packaging import IMAGE_VARIABLES, BuildArguments
 from llms.serving.supervisor import exit_with_supervisor, prepare_to_serve, turn_off_tracking
@@ -60,5 +61,5 @@ class Tabstop:
         host.stop()
 
 
-other_models = filter(None, (arguments.draft_model, *arguments.other_models))
+other_models = (tag for tag in (arguments.draft_model, *arguments.other_models) if tag not in ("", MTP))
 Tabstop.models += map(bentoml.models.BentoModel, other_models)  # type: ignore[attr-defined]

@@ -1,6 +1,7 @@
 """`draft_model` as users meet it: in Python, and among a server's models."""
 
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -156,16 +157,40 @@ def test_a_served_model_drafts_for_another_with_its_weights_loaded_and_counted_o
         assert loaded(client) == {"large"}
 
 
-def test_on_torch_a_served_draft_model_counts_twice(tiny):
-    entries = (ModelEntry(model=str(tiny("qwen2")), name="small"), ModelEntry(model=str(tiny("qwen3.5"))))
-    totals = {}
-    for backend in ("native", "torch"):
-        models = [
-            ServedModel(LLM.for_model(each.model, backend=backend, draft_model=draft, **SMALL), each)
-            for each, draft in zip(entries, (None, "small"), strict=True)
-        ]
-        totals[backend] = memory.together(list(memory.share_out(Catalogue(models).models, 100).values()))
-    assert totals["torch"] - totals["native"] == models[0].card.weight_bytes
+@pytest.mark.parametrize(
+    ("backend", "own", "copies"),
+    [
+        ("native", {"threads": 2}, 1),
+        ("torch", {}, 1),
+        ("torch", {"threads": 2}, 2),
+        ("native", {"draft_model": "mtp"}, 2),
+    ],
+)
+def test_a_served_draft_model_counts_twice_only_where_it_is_loaded_twice(tiny, backend, own, copies):
+    small, large = (
+        ServedModel(LLM.for_model(tiny(model), backend=backend, **SMALL | settings), ModelEntry(name=name))
+        for name, model, settings in (("small", "qwen3.5", own), ("large", "qwen2", {"draft_model": "small"}))
+    )
+    shares = memory.share_out(Catalogue([small, large]).models, 100).values()
+    weights = {model: size for share in shares for model, size in share.weights.items()}
+    assert sum(weights.values()) == large.card.weight_bytes + copies * small.card.weight_bytes
+
+
+def test_on_torch_too_the_weights_are_loaded_once_and_last_until_both_have_closed(tiny):
+    small = ModelEntry(model=str(tiny("qwen2")), name="small")
+    large = ModelEntry(model=small.model, name="large", settings={"draft_model": "small", "precision": "float32"})
+    before = set(threading.enumerate())
+    with serving_all(small, large, backend="torch", cache_mb=4, threads=2) as client:
+        own, target = (client.host.catalogue.find(name).llm for name in ("small", "large"))
+        expected = reply(own, temperature=0)[0]
+        with ThreadPoolExecutor() as pool:  # the larger one loads while the smaller one runs
+            loading = pool.submit(ask, client, "large")
+            while not loading.done():
+                assert [each.id for each in reply(own, temperature=0)[0]] == [each.id for each in expected]
+        assert target._loaded.engine.draft_model.backend.model is own.backend.model
+        own.close()
+        assert reply(with_free_drafts(target), temperature=0, repetition_penalty=1.3)[1]["model", "accepted"]
+    assert not [each for each in set(threading.enumerate()) - before if each.name == "tabstop-kernels"]
 
 
 class InProcess(Remote):

@@ -2,7 +2,7 @@
 
 import contextlib
 import logging
-from collections.abc import Callable, Hashable, MutableMapping
+from collections.abc import Callable
 
 from configs.errors import InvalidValueError, ModelError
 from configs.settings import Settings
@@ -14,11 +14,9 @@ from llms.backends.native.mtp import MTPBackend
 from llms.backends.native.packed import PackedDecoder
 from llms.backends.native.packed_cache import PackedCache
 from llms.backends.pytorch import devices
-from llms.backends.stored import StoredConfig, StoredModel
+from llms.backends.stored import Loaded, StoredConfig, StoredModel
 
 logger = logging.getLogger("tabstop")
-
-Loaded = MutableMapping[Hashable, PackedDecoder]
 
 _MTP_ON_TORCH = "A draft_model of mtp needs the native backend, which runs on a CPU, and this model would use torch."
 
@@ -32,10 +30,11 @@ def choose_backend(
 ) -> Backend:
     """`family` names one whose decoder depends on the stored model alone, so that its packed weights can be kept.
 
-    Those are also taken from `loaded`, or left there for other backends.
+    Such a family's weights are also taken from `loaded`, or left there for other backends.
     """
     cache = PackedCache(int(settings.packed_cache_gb * 2**30))
     cache.remove_orphans()
+    loaded = loaded if family and loaded is not None else {}
     native_only = settings.backend == "native"
     if native_only and settings.device not in ("auto", "cpu"):
         raise ModelError(f"The native backend runs only on a CPU, not on {settings.device}.")
@@ -43,9 +42,7 @@ def choose_backend(
     try:
         require_native_checkpoint(model, settings)
         if device == "cpu" and settings.backend != "torch" and not settings.spread_by:
-            return _create_native_backend(
-                model, read_decoder, settings, cache, family, {} if loaded is None else loaded
-            )
+            return _create_native_backend(model, read_decoder, settings, cache, family, loaded)
         read_decoder()  # it refuses a checkpoint that torch would misread too
     except (NotNativeError, OwnCodeError) as reason:
         if native_only or (isinstance(reason, OwnCodeError) and not settings.trust_remote_code):
@@ -57,7 +54,7 @@ def choose_backend(
 
     from llms.backends.pytorch.factory import create_torch_backend  # transformers takes seconds to import
 
-    return create_torch_backend(model, device, settings)
+    return create_torch_backend(model, device, settings, loaded)
 
 
 def require_native_checkpoint(model: StoredConfig, settings: Settings) -> None:
@@ -104,13 +101,9 @@ def _create_native_backend(
         return pack_decoder(decoder, precision)
 
     variant = f"{family} with MTP" if settings.wants_mtp else str(family)
-    if not family:
-        decoder = pack()
-    elif not (found := loaded.get(key := (model.path, variant, precision.name))):
-        decoder = cache.get(model.path, variant, precision.name, pack) if settings.packed_cache_gb else pack()
-        loaded[key] = decoder
-    else:
-        decoder = found
+    if not (decoder := loaded.get(key := (model.path, variant, precision.name))):
+        is_kept = family and settings.packed_cache_gb
+        decoder = loaded[key] = cache.get(model.path, variant, precision.name, pack) if is_kept else pack()
     with contextlib.ExitStack() as on_failure:
         on_failure.callback((backend := NativeBackend(decoder, precision, settings)).close)
         if decoder.mtp:

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping, MutableMapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
 if TYPE_CHECKING:
     import torch
+
+Loaded = MutableMapping[Hashable, Any]
+"""The weights that a server's backends hold, for another backend of the same model to use too."""
 
 
 class StoredConfig(Protocol):

@@ -122,8 +122,7 @@ def _draft_caches(model: ServedModel) -> float:
 def _weights(model: ServedModel, device: str) -> dict[Hashable, int]:
     weights: dict[Hashable, int] = {model: _weight_bytes(model, device)}
     if draft := model.draft:
-        is_shared = device == "cpu" and draft.is_native_on_cpu  # torch loads a copy for each use
-        weights[draft if is_shared else (draft, model)] = _weight_bytes(draft, device)
+        weights[draft if model.shares_weights_with_draft(device) else (draft, model)] = _weight_bytes(draft, device)
     return weights
 
 

@@ -163,12 +163,14 @@ class ServedModel:
         except (InvalidValueError, ModelError) as error:
             raise InvalidValueError(f"{self.name}: {error}", "draft_model") from error
 
-    @property
-    def is_native_on_cpu(self) -> bool:
-        """Whether, on a CPU, a built-in family would give it to the native backend."""
-        family = type(self.llm)
-        is_described = family in families.built_in() and family.read_decoder is not LLM.read_decoder
-        return is_described and self.llm.settings.backend != "torch"
+    def shares_weights_with_draft(self, device: str) -> bool:
+        """Whether its draft model, if that is served too, has only one copy of its weights."""
+        assert self.draft
+        family, settings = type(self.draft.llm), self.draft.llm.settings
+        if family not in families.built_in() or settings.wants_mtp:
+            return False
+        is_native = device == "cpu" and settings.backend != "torch" and family.read_decoder is not LLM.read_decoder
+        return is_native or settings.threads == self.llm.settings.threads  # torch's copy comes with its threads
 
     @property
     def stored_draft(self) -> dict[str, str]:

@@ -51,7 +51,7 @@ class BuildArguments:
     model: str = ""
     """The store tag of a model to hold."""
     draft_model: str = ""
-    """That of its draft model."""
+    """That of its draft model, or `mtp`."""
     other_models: list[str] = attrs.Factory(list)
     """The tags of more. `variables` says how they are served."""
     variables: dict[str, str] = attrs.Factory(dict)

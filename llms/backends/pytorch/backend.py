@@ -3,6 +3,7 @@
 import abc
 import contextlib
 import itertools
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -33,14 +34,16 @@ def attention_kernels(device: str) -> contextlib.AbstractContextManager[object]:
 
 
 class DeviceModel:
-    """A model on its device, ready to run."""
+    """A model on its device, ready to run. Several backends may share one, each with its own KV cache."""
 
     def __init__(
         self, model: Any, device: str, precision: str, settings: Settings, on_close: Callable[[], None] = lambda: None
     ) -> None:
         self.model, self.device, self.precision, self._on_close = model, device, precision, on_close
         self.threads = self.torch_threads = settings.threads or resources.default_threads()
-        self._runtime = None
+        self._runtime, self._users = None, 1
+        self.lock = threading.RLock()
+        """Held while the model runs. One backend may be loading while another's engine runs a step."""
         # Native layers would lose a split model's all-reduce, and hold all of an offloaded one's weights.
         if device == "cpu" and not settings.spread_by:
             self._runtime, mostly_native = use_native_linears(model, precision, self.threads)
@@ -62,11 +65,20 @@ class DeviceModel:
         """An index into the last hidden states. accelerate would move a tensor to the first device, not the last."""
         return self.ids(places)[0] if self._is_in_one_place else list(places)
 
+    def add_user(self) -> bool:
+        """False if it has been closed. Otherwise it stays open until one more call of `close`."""
+        with self.lock:
+            self._users += self._users > 0
+            return self._users > 0
+
     def close(self) -> None:
-        self._hook.remove()  # or a cycle keeps the weights until the next collection
-        self._on_close()
-        if self._runtime:
-            self._runtime.pool.close()
+        with self.lock:
+            self._users -= 1
+            if self._users == 0:
+                self._hook.remove()  # or a cycle keeps the weights until the next collection
+                self._on_close()
+                if self._runtime:
+                    self._runtime.pool.close()
         if self.device != "cpu":
             torch.get_device_module(self.device).empty_cache()
 
@@ -94,7 +106,7 @@ class TorchBackend(Backend):
     @torch.inference_mode()
     def forward(self, spans: Sequence[Span]) -> Output:
         use_threads(self._device_model.torch_threads)
-        with attention_kernels(self.device):
+        with self._device_model.lock, attention_kernels(self.device):
             output = self._forward(spans)
         wanted = (output.logits, output.hidden) if any(span.wants_hidden for span in spans) else (output.logits,)
         return Output(*(rows.float() if self.is_asynchronous else rows.float().numpy() for rows in wanted))

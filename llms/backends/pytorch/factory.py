@@ -7,21 +7,24 @@ from llms.backends.base import Backend
 from llms.backends.pytorch import devices, loading, offload
 from llms.backends.pytorch.backend import DeviceModel
 from llms.backends.pytorch.paged import paged_if_possible
-from llms.backends.stored import StoredModel
+from llms.backends.stored import Loaded, StoredModel
 
 
-def create_torch_backend(stored: StoredModel, device: str, settings: Settings) -> Backend:
+def create_torch_backend(stored: StoredModel, device: str, settings: Settings, loaded: Loaded) -> Backend:
     if settings.tensor_parallel > 1:
         from llms.backends.pytorch.parallel.leader import ParallelBackend  # not every build has torch.distributed
 
         return ParallelBackend(stored, device, settings)
     if settings.offload:
         return paged_if_possible(_offloaded(stored, device, settings, settings.offload), settings)
-    return paged_if_possible(_resident(stored, device, settings), settings)
-
-
-def _resident(stored: StoredModel, device: str, settings: Settings) -> DeviceModel:
     precision = devices.choose_precision(device, settings.precision)
+    key = (stored.path, device, precision, settings.threads, settings.trust_remote_code)
+    if not ((model := loaded.get(key)) and model.add_user()):
+        model = loaded[key] = _resident(stored, device, precision, settings)
+    return paged_if_possible(model, settings)
+
+
+def _resident(stored: StoredModel, device: str, precision: str, settings: Settings) -> DeviceModel:
     model = loading.load_model(stored, device, precision, settings, {"device_map": loading.device_map(device)})
     loading.require_on_device(getattr(model, "hf_device_map", None) or {}, device)
     if getattr(model.config, "rescale_every", 0) and device == "cpu":

@@ -71,7 +71,8 @@ def _power_of_two(most: int, lowest: int, highest: int) -> int:
 
 def paged_if_possible(device_model: DeviceModel, settings: Settings, least: Agree = _alone) -> TorchBackend:
     try:
-        return PagedBackend(device_model, settings, least)
+        with device_model.lock:
+            return PagedBackend(device_model, settings, least)
     except NotPageableError:
         return StatefulBackend(device_model, settings)
     except BaseException:
@@ -147,6 +148,10 @@ class PagedBackend(TorchBackend):
         if not _may_be_paged(self.model, self.model.config.get_text_config()):
             raise NotPageableError
         ids, original = self._trial_ids, self.model.config._attn_implementation
+        if original == attention.NAME:  # it has passed for another backend
+            spans = [Span(0, ids, 0, [0])]
+            self._run(spans, batch := GatheringBatch(self.pages, spans))
+            return batch.shapes
         expected = self.model(self._device_model.ids(ids), use_cache=False).logits[0, -1].float()
         try:
             self.model.set_attn_implementation(attention.NAME)
