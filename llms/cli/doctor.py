@@ -8,7 +8,6 @@ from typing import Any
 
 import attrs
 import click
-import httpx
 from rich.filesize import decimal
 
 from configs.errors import TabstopError
@@ -16,7 +15,6 @@ from configs.settings import DEFAULT_MODEL, FALLBACK_MODEL
 from llms.backends import resources
 from llms.cli.remote import NoServerError, RefusedError, Remote
 from llms.editor.repository import Repository
-from llms.lsp import handshake
 from llms.lsp.local_server import LocalServer
 
 _LEAST_FREE_BYTES = 500_000_000
@@ -69,7 +67,7 @@ def _checks(server: Remote, local: LocalServer | None, folder: Path) -> Iterator
     except TabstopError as error:
         yield Check("server", str(error), _advice_on_server(error, local))
     yield _check_model(model) if model else Check("model", "It needs the server.", is_skipped=True)
-    if _is_on_this_machine(server):
+    if server.is_local:
         yield _check_processor(is_on_gpu=bool(loaded and loaded["size_vram"]))
         yield _check_memory(loaded)
     else:
@@ -77,13 +75,6 @@ def _checks(server: Remote, local: LocalServer | None, folder: Path) -> Iterator
             yield Check(name, "Run `tabstop doctor` on the server's machine for this.", is_skipped=True)
     yield _check_index(folder)
     yield _check_sample(server) if model else Check("sample", "It needs the server.", is_skipped=True)
-
-
-def _is_on_this_machine(server: Remote) -> bool:
-    try:
-        return handshake.is_local(httpx.URL(server.url))
-    except httpx.InvalidURL:
-        return False
 
 
 def _advice_on_server(error: TabstopError, local: LocalServer | None) -> str:

@@ -32,8 +32,13 @@ class Remote:
         self.url = re.sub(r"(?<=://)[^/]*@|/key/.*|\?.*", "", self._base_url)
         """The address without any key or password in it, for messages."""
         headers = {"authorization": f"Bearer {checked_key(api_key)}"} if api_key else {}
-        # A model may take minutes to load.
-        self._http = httpx.Client(headers=headers, timeout=httpx.Timeout(None, connect=5), trust_env=False)
+        try:
+            self.is_local = handshake.is_local(httpx.URL(self._base_url))
+        except httpx.InvalidURL:  # which the first request reports
+            self.is_local = False
+        timeout = httpx.Timeout(None, connect=5)  # a model may take minutes to load
+        # Another machine is reached as the language server reaches it, by the environment's proxy and certificates.
+        self._http = httpx.Client(headers=headers, timeout=timeout, trust_env=not self.is_local)
 
     def get(self, path: str) -> Any:
         with self._response("GET", path, timeout=30) as response:
@@ -73,8 +78,10 @@ class Remote:
                 yield response
         except handshake.NotTabstopError as error:
             raise NoServerError(f"Nothing was sent to {self.url}: {error}.") from None
-        except httpx.ConnectError:
-            raise NoServerError(f"No server answers at {self.url}; `tabstop serve` starts one.") from None
+        except httpx.ConnectError as error:
+            if self.is_local and self.url.startswith("http:"):
+                raise NoServerError(f"No server answers at {self.url}; `tabstop serve` starts one.") from None
+            raise NoServerError(f"The server at {self.url} cannot be reached ({error}).") from None
         except (httpx.HTTPError, httpx.InvalidURL) as error:
             raise UnavailableError(f"The server at {self.url} did not answer: {error}.") from None
         except (json.JSONDecodeError, KeyError):

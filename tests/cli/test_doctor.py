@@ -14,7 +14,7 @@ from click.testing import CliRunner
 from llms.cli import doctor as checks
 from llms.cli.main import main
 from llms.editor.repository import index
-from llms.lsp import state_folder
+from llms.lsp import handshake, state_folder
 from llms.lsp.keeper import SharedFolder
 from tests.playground.script import Script, Scripted
 from tests.support import checkpoints, projects, servers, vocabularies
@@ -126,6 +126,27 @@ def test_another_program_on_the_port_is_named_and_gets_no_key():
     assert [KEY in headers for headers in seen] == [False]
 
 
+def test_only_another_machine_is_reached_through_the_proxy_and_a_failure_there_has_its_cause(monkeypatch):
+    seen = []
+
+    class Proxy(http.server.BaseHTTPRequestHandler):
+        def do_CONNECT(self):
+            seen.append(self.path)
+            self.send_error(403)
+
+    for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
+        monkeypatch.delenv(name)
+    address = f"127.0.0.1:{servers.free_port()}"
+    with http.server.HTTPServer(("127.0.0.1", 0), Proxy) as proxy:
+        threading.Thread(target=proxy.handle_request, daemon=True).start()
+        monkeypatch.setenv("HTTPS_PROXY", f"http://127.0.0.1:{proxy.server_port}")
+        assert "Connection refused" in doctor("--url", f"https://{address}", failing=["server"])["server"]
+        assert not seen
+        monkeypatch.setattr(handshake, "is_local", lambda _: False)
+        assert "403 Forbidden" in doctor("--url", f"https://{address}", failing=["server"])["server"]
+    assert seen == [address]
+
+
 def test_an_index_that_is_empty_or_cut_short_or_lacks_git_fails(tmp_path, monkeypatch):
     def finding(*folder):
         return doctor(*folder, "--port", servers.free_port(), failing=["server", "index"])["index"]
@@ -175,7 +196,7 @@ def test_a_sample_that_is_empty_slow_or_stuck_fails(running, script, monkeypatch
 def test_too_little_memory_fails_unless_the_server_is_on_another_machine(running, script, monkeypatch):
     monkeypatch.setattr(checks.resources, "available_memory", lambda: 0)
     assert "Close other programs" in doctor(*running.flags, failing=["memory"])["memory"]
-    monkeypatch.setattr(checks.handshake, "is_local", lambda _: False)
+    monkeypatch.setattr(handshake, "is_local", lambda _: False)
     assert "on the server's machine" in doctor(*running.flags)["memory"]
 
 
