@@ -1,8 +1,9 @@
 """A conversation, its tools, and the options of a chat template. Routes and `LLM.chat` read the same fields."""
 
+import itertools
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal
 
 import attrs
@@ -96,6 +97,15 @@ class Message:
             "content": joined(self.content) + _left_out("image") * len(self.images),
             **{name: value for name, value in (optional | {"tool_calls": calls}).items() if value},
         }
+
+
+def within_limit(messages: Iterable[Message], name: str) -> list[Message]:
+    """For a protocol whose field `name` does not hold one item for each message, so that its length says little."""
+    if not (listed := list(itertools.islice(messages, MAX_MESSAGES + 1))):
+        raise InvalidValueError(f"{name} must hold a message.", name)
+    if len(listed) > MAX_MESSAGES:
+        raise InvalidValueError(f"{name} may hold at most {MAX_MESSAGES} messages and results.", name)
+    return listed
 
 
 def for_template(messages: Sequence[Message]) -> tuple[dict[str, Any], ...]:

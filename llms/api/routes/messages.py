@@ -10,7 +10,7 @@ import attrs
 from starlette.responses import Response
 
 from configs import strict
-from configs.chat import MAX_MESSAGES, ChatOptions, Message, Part, for_template, joined
+from configs.chat import MAX_MESSAGES, ChatOptions, Message, Part, for_template, joined, within_limit
 from configs.errors import ContextLengthError, GenerationError, InvalidValueError
 from configs.grammars import Schema
 from configs.request import Request
@@ -169,8 +169,7 @@ async def count_tokens(exchange: HTTPExchange[MessagesBody]) -> Response:
 
 def _request(exchange: HTTPExchange[MessagesBody]) -> Request:
     body, tools = exchange.body, exchange.body.own_tools
-    if len(messages := list(itertools.islice(_Conversation(tools).messages(body), MAX_MESSAGES + 1))) > MAX_MESSAGES:
-        raise InvalidValueError(f"messages may hold at most {MAX_MESSAGES} messages and results.", "messages")
+    messages = within_limit(_Conversation(tools).messages(body), "messages")
     given = {name: getattr(body, name) for name in ("max_tokens", "temperature", "top_p", "top_k")}
     given |= {"stop": body.stop_sequences, "n": 1}
     if output := body.output_config.format or body.output_format:

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import json
+import re
 import secrets
 import time
 from collections.abc import Iterator, Mapping, Sequence
@@ -36,6 +37,9 @@ _READ_TYPES = {
 _TEXT_PARTS = ("input_text", "output_text", "reasoning_text", "summary_text", "refusal")
 # Chat templates know only functions, so a custom tool becomes one with this single argument.
 _FREE_TEXT: Schema = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
+_FREE_TEXT_START = '{"input": "'
+# The inside of a JSON string, up to its end or to an escape that is not yet whole.
+_WHOLE_CHARACTERS = re.compile(r'(?:[^"\\]|\\[^u]|\\u.{4})*+')
 _NOTHING_IS_STORED = "tabstop stores nothing; send the whole conversation as input"
 
 
@@ -248,10 +252,9 @@ def _with_only_read_types(fields: Json) -> Json:
     return fields
 
 
-def _request(exchange: HTTPExchange[ResponsesBody]) -> Request:
+def _request(exchange: HTTPExchange[ResponsesBody], repeated: Json) -> Request:
     body, own = exchange.body, Json()
-    if not 0 < len(messages := list(body.messages())) <= chat.MAX_MESSAGES:
-        raise InvalidValueError(f"input must hold from 1 to {chat.MAX_MESSAGES} messages.", "input")
+    messages = chat.within_limit(body.messages(), "input")
     if body.max_output_tokens:
         own["max_tokens"] = body.max_output_tokens
     if body.text.format:
@@ -259,7 +262,7 @@ def _request(exchange: HTTPExchange[ResponsesBody]) -> Request:
     if (options := exchange.options({"max_tokens": -1}, **own)).n > 1:
         raise InvalidValueError("This route gives one reply; /v1/chat/completions takes an n above 1.", "n")
     try:
-        to_json(_repeated_fields(exchange))
+        to_json(repeated)
     except ValueError:
         raise InvalidValueError("The request body is not valid JSON: it holds NaN or Infinity.") from None
     return Request(
@@ -312,6 +315,7 @@ class _OutputItem:
         self._place |= {"content_index": 0} if kind.part_type else {}
         self._logprobs: Json = {"logprobs": []} if kind is _MESSAGE else {}
         self._written = self._text = ""
+        self._decoded_to = len(_FREE_TEXT_START)
 
     @property
     def is_broken_call(self) -> bool:
@@ -333,15 +337,28 @@ class _OutputItem:
 
     def add(self, piece: str) -> Iterator[Json]:
         self._written += piece
-        before, self._text = self._text, _free_text(self._written) if self.kind is _CUSTOM_CALL else self._written
-        if delta := self._text[len(before) :]:
-            yield _event(f"{self.kind.events}.delta", **self._place, **self._logprobs, delta=delta)
+        yield from self._extend(self._new_free_text() if self.kind is _CUSTOM_CALL else piece)
 
     def end(self, status: str) -> Iterator[Json]:
+        if self.kind is _CUSTOM_CALL:
+            yield from self._extend(_free_text(self._written)[len(self._text) :])
         yield _event(f"{self.kind.events}.done", **self._place, **self._logprobs, **{self.kind.text_field: self._text})
         if self.kind.part_type:
             yield _event("content_part.done", **self._place, part=self._part())
         yield _event("output_item.done", output_index=self._index, item=self.as_json(status))
+
+    def _extend(self, delta: str) -> Iterator[Json]:
+        if delta:
+            self._text += delta
+            yield _event(f"{self.kind.events}.delta", **self._place, **self._logprobs, delta=delta)
+
+    def _new_free_text(self) -> str:
+        """Arguments of another shape than the one asked for are read only once they are whole."""
+        found = self._written.startswith(_FREE_TEXT_START) and _WHOLE_CHARACTERS.match(self._written, self._decoded_to)
+        if not found:
+            return ""
+        self._decoded_to = found.end()
+        return str(json.loads(f'"{found[0]}"'))
 
     def _part(self) -> Json:
         return {"type": self.kind.part_type, "text": self._text} | (
@@ -361,10 +378,8 @@ def _parsed(arguments: str) -> Json | None:
 
 
 def _free_text(arguments: str) -> str:
-    """A custom tool's input so far, from the arguments of the function that stands for it."""
-    if (whole := _parsed(arguments)) is None:
-        text = (_parsed(arguments + '"}') or {}).get("input")
-        return text if isinstance(text, str) else ""
+    """A custom tool's input, from the whole arguments of the function that stands for it."""
+    whole = json.loads(arguments)
     # A model may give its one argument another name.
     text = next(iter(whole.values())) if len(whole) == 1 else whole.get("input")
     return text if isinstance(text, str) else arguments
@@ -373,7 +388,7 @@ def _free_text(arguments: str) -> str:
 class _Reply:
     """Turns a generation's events into the protocol's. The last of those holds the whole response."""
 
-    def __init__(self, exchange: HTTPExchange[ResponsesBody]) -> None:
+    def __init__(self, exchange: HTTPExchange[ResponsesBody], repeated: Json) -> None:
         self._context_length, self._is_streamed = exchange.llm.backend.context_length, exchange.body.stream
         self._head = {
             "id": f"resp_{secrets.token_hex(12)}",
@@ -384,7 +399,7 @@ class _Reply:
             "incomplete_details": None,
             "usage": None,
             "store": False,
-            **_repeated_fields(exchange),
+            **repeated,
         }
         self._tools = {
             _full_name(group.name if group else "", tool.name): (group, tool)
@@ -456,8 +471,8 @@ class _Reply:
         item, self._item = self._item, None
         if item and not item.is_broken_call:
             status = "incomplete" if self._is_cut_off and item.kind.part_type else "completed"
-            self._output.append(item.as_json(status))
             yield from item.end(status)
+            self._output.append(item.as_json(status))
         elif item and self._is_streamed:  # OpenAI's client raises if the last event lacks an item that was added
             self._output.append(item.as_abandoned())
 
@@ -481,13 +496,14 @@ class _ReplyStream(NamedEventStream):
 
 async def respond(exchange: HTTPExchange[ResponsesBody]) -> Response:
     """OpenAI's Responses API: answers a conversation, which each request must hold in full."""
-    reply = _Reply(exchange)
+    repeated = _repeated_fields(exchange)
+    reply = _Reply(exchange, repeated)
     try:
-        generation = await Generation.prepare(exchange, lambda: [_request(exchange)])
+        generation = await Generation.prepare(exchange, lambda: [_request(exchange, repeated)])
     except InvalidValueError as error:
         if not (exchange.body.stream and error.code == "context_length_exceeded"):
             raise
-        # Codex compacts its history after this event. It takes a 400 for a bad request.
+        # Codex knows an overflow only by this event. It takes a 400 for a bad request.
         record_refusal(exchange.host.metrics, exchange.route, 400, error)
         events = (
             f"event: {each['type']}\ndata: {to_json(each)}\n\n" for each in (*reply.opening(), reply.failure(error))

@@ -159,6 +159,19 @@ def test_a_chosen_tool_is_the_one_that_is_called(ask, choice):
     assert [each.name for each in ask(script, tools=tools, tool_choice=choice).output] == ["patch"]
 
 
+@pytest.mark.parametrize(
+    ("arguments", "expected"),
+    [
+        ({"input": '\x01\\u0041"}\\'}, '\x01\\u0041"}\\'),
+        ({"input": "a", "why": "b"}, "a"),
+        ({"why": "b", "input": "a"}, "a"),
+        ({"input": 3}, '{"input": 3}'),
+    ],
+)
+def test_a_custom_tools_input_is_found_in_arguments_of_any_shape(ask, arguments, expected):
+    assert [each.input for each in ask(call("patch", **arguments), tools=[PATCH]).output] == [expected]
+
+
 def test_a_call_that_is_cut_off_is_never_done(ask):
     response = ask(call("patch", input="x" * 200), tools=[PATCH], max_output_tokens=70)
     assert (response.status, response.incomplete_details.reason) == ("incomplete", "max_output_tokens")
