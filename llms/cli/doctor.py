@@ -63,7 +63,11 @@ def _checks(server: Remote, local: LocalServer | None, folder: Path) -> Iterator
     try:
         version, model = server.version(), server.get("/v1/models")["data"][0]
         loaded = next((each for each in server.get("/api/ps")["models"] if each["name"] == model["id"]), None)
-        yield Check("server", f"tabstop {version} is ready at {server.url}.")
+        finding = f"tabstop {version} is ready at {server.url}."
+        # It has no terminal and outlasts the editors, so nothing else says how to restart it.
+        if local and (pid := local.keeper_pid):
+            finding += f" An editor started it. To restart it, run `kill {pid}`, and type in the editor."
+        yield Check("server", finding)
     except TabstopError as error:
         yield Check("server", str(error), _advice_on_server(error, local))
     yield _check_model(model) if model else Check("model", "It needs the server.", is_skipped=True)

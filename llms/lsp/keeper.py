@@ -22,6 +22,7 @@ class SharedFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.editors, self.keeper, self.port, self.log = (path / name for name in ("editors", "keeper", "port", "log"))
+        self.pid = path / "pid"
 
     def join(self) -> IO[str]:
         """The server stays while this file is open."""
@@ -42,7 +43,7 @@ class SharedFolder:
             self.port.write_text(str(port))
             with self.log.open("w") as log:
                 # -P keeps the user's folder off the import path. The keeper inherits the lock.
-                subprocess.Popen(
+                keeper = subprocess.Popen(
                     [sys.executable, "-P", "-m", __name__, self.path, str(port), str(linger)],
                     env={**os.environ, **variables},
                     stdin=subprocess.DEVNULL,
@@ -51,6 +52,7 @@ class SharedFolder:
                     pass_fds=[lock.fileno()],
                     start_new_session=True,
                 )
+            self.pid.write_text(str(keeper.pid))
         return True
 
 

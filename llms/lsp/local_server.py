@@ -57,6 +57,11 @@ class LocalServer:
         return self._folder.keeper.exists() and self._folder.is_held(self._folder.keeper)
 
     @property
+    def keeper_pid(self) -> str | None:
+        """The process whose end stops a server that an editor started. None for any other server."""
+        return self._folder.pid.read_text() if self.is_kept and self._folder.pid.exists() else None
+
+    @property
     def log(self) -> Path:
         return self._folder.log
 

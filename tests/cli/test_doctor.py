@@ -168,8 +168,10 @@ def test_a_healthy_server_passes_by_its_port_its_address_or_the_port_that_an_edi
     assert re.fullmatch(r"ok A keystroke got \d+ tokens in [\d,]+ ms\.", rows["sample"])
     assert "weights take" in rows["memory"]
     doctor("--url", f"{running.url}/key/{KEY}/v1")
+    editors_folder.pid.write_text("4321")
     with hold_as_keeper(editors_folder, running.port):
-        assert running.url in doctor(*editors_folder.flags, "--api-key", KEY)["server"]
+        finding = doctor(*editors_folder.flags, "--api-key", KEY)["server"]
+    assert (running.url in finding, "`kill 4321`" in finding, "kill" in rows["server"]) == (True, True, False)
 
 
 @pytest.mark.full

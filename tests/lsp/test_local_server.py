@@ -40,6 +40,7 @@ def test_editors_share_one_server_beside_another_program_until_the_last_has_gone
             editor.open("a.py", "size = \n")
             assert editor.items("a.py", 0, 7)[0]["insertText"] == "area_of_ring(1, 2)"
         (keeper,) = keepers()
+        assert [each.read_text() for each in tmp_path.glob("tabstop/server-*/pid")] == [str(keeper.pid)]
         processes = [keeper, *keeper.children(recursive=True)]
         kinds = [each["value"]["kind"] for each in first.sent("$/progress")]
         assert (kinds[:2], kinds[-1]) == (["begin", "report"], "end")
