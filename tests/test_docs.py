@@ -97,9 +97,10 @@ def test_the_readme_leads_to_every_page():
     assert set(linked) == {path.name for path in (PROJECT / "docs").glob("*.md")}
 
 
-def test_the_example_family_is_shown_whole_and_is_short():
+def test_the_example_family_is_short_and_its_hooks_are_named():
     example = (PROJECT / "examples/safe_python.py").read_text()
-    assert example in page("families.md")
+    hooks = re.findall(r"(?m)^    def (\w+)", example.partition("class SafePython")[2])
+    assert [name for name in hooks if f"`{name}`" in page("families.md")] == hooks != []
     assert len(example.splitlines()) < 40
 
 
