@@ -1,5 +1,6 @@
 """GGUF files, folders and repositories."""
 
+import functools
 import inspect
 import json
 import re
@@ -250,14 +251,29 @@ def test_user_defined_tokens_stay_whole_and_a_turns_end_ends_the_reply(tmp_path)
     assert set(gguf_tokenizer.end_tokens(vocabulary_of(original))) == {2, end} <= tokenizer.special_ids
 
 
+@functools.cache
+def qwens_vocabulary_for(text):
+    """Leaves out the tokens that no split of `text` can give, but keeps those that look like markers."""
+    whole = v.Tokenizer.from_file(str(v.outside_data("tokenizers/qwen2.5-coder/tokenizer.json")))
+    spec = json.loads(whole.to_str())
+    ((spelt, _),) = v.pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False).pre_tokenize_str(text)
+    kept = [token for token in spec["model"]["vocab"] if len(token) == 1 or token in spelt or token[-1] in ">]"]
+    merges = [(left, right) for left, right in spec["model"]["merges"] if left + right in spelt]
+    tokenizer = v.Tokenizer(v.models.BPE({token: index for index, token in enumerate(kept)}, merges))
+    tokenizer.add_tokens(list(whole.get_added_tokens_decoder().values()))
+    return tokenizer
+
+
 @pytest.mark.full
 @pytest.mark.parametrize("split", [*gguf_tokenizer._SPLITS, "sentencepiece"])
 def test_tokens_and_ends_are_those_of_llama_cpp(tmp_path, split):
+    text = f"<|im_start|>{TEXT}cafe\u0301 parseHTTPReply();\n// a/b\n{inspect.getsource(json.decoder)}<|im_end|> x"
     if split == "sentencepiece":
         original, own = with_turns(), {"model": "llama"}
     else:
-        original = v.Tokenizer.from_file(str(v.outside_data("tokenizers/qwen2.5-coder/tokenizer.json")))
-        own = {"model": "gpt2", "pre": split, "bos_token_id": 151643, "eos_token_id": 151643}
+        original = qwens_vocabulary_for(text)
+        end = original.token_to_id("<|endoftext|>")
+        own = {"model": "gpt2", "pre": split, "bos_token_id": end, "eos_token_id": end}
     metadata, writer = vocabulary_of(original, **own), gguf.GGUFWriter(tmp_path / "vocabulary.gguf", "llama")
     for key, value in metadata.items():
         value = [float(score) for score in value] if key.endswith("scores") else value
@@ -265,7 +281,6 @@ def test_tokens_and_ends_are_those_of_llama_cpp(tmp_path, split):
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.close()
-    text = f"<|im_start|>{TEXT}cafe\u0301 parseHTTPReply();\n// a/b\n{inspect.getsource(json.decoder)}<|im_end|> x"
     (tmp_path / "text").write_bytes(text.encode())
     command = [extras.program("llama-tokenize"), "-m", tmp_path / "vocabulary.gguf", "-f", tmp_path / "text"]
     theirs = subprocess.run([*command, "--ids", "--no-escape"], capture_output=True, text=True)
@@ -276,16 +291,23 @@ def test_tokens_and_ends_are_those_of_llama_cpp(tmp_path, split):
     assert set(gguf_tokenizer.end_tokens(metadata)) == set(map(int, re.findall(r"EOG token += (\d+)", theirs.stderr)))
 
 
+def logprobs_of_text(client):
+    return client.complete(prompt=TEXT, echo=True, logprobs=0, max_tokens=0)["logprobs"]
+
+
+@functools.cache
+def smollm2s_own_logprobs():
+    with LLM.from_pretrained(SMOLLM2) as original, serving(original) as client:
+        return logprobs_of_text(client)
+
+
 @pytest.mark.full
 @pytest.mark.parametrize(("kind", "tolerance"), [("Q8_0", 0.05), ("Q4_K_M", 0.3)])
 def test_smollm2_serves_from_gguf(kind, tolerance):
-    path = models.gguf(SMOLLM2, kind)
-    request = {"prompt": TEXT, "echo": True, "logprobs": 0, "max_tokens": 0}
-    with LLM.from_pretrained(SMOLLM2) as original, serving(original) as client:
-        expected = client.complete(**request)["logprobs"]
-    with LLM.from_pretrained(path) as llm, serving(llm) as client:
+    expected = smollm2s_own_logprobs()
+    with LLM.from_pretrained(models.gguf(SMOLLM2, kind)) as llm, serving(llm) as client:
         assert (llm.backend.name, llm.backend.precision) == ("native", kind)
-        found = client.complete(**request)["logprobs"]
+        found = logprobs_of_text(client)
         assert "return" in client.complete(prompt="def add(a, b):\n")["text"]
     assert found["tokens"] == expected["tokens"]
     assert (

@@ -1,6 +1,7 @@
 """Quantised checkpoints: what is stored, and that their own integers run."""
 
 import argparse
+import functools
 import json
 import logging
 import shutil
@@ -8,6 +9,7 @@ from pathlib import Path
 
 import attrs
 import gguf
+import numpy as np
 import pytest
 import safetensors.torch
 import torch
@@ -294,18 +296,38 @@ def divergence(source, oracle, **settings):
     return found, size
 
 
+def dequantised_by_transformers(file):
+    """Also returns the types of the file's tensors. Left alone, transformers spends most of its time on repeats."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(np, "memmap", lambda path, mode: np.fromfile(path, np.uint8))  # whose slices are much cheaper
+        reader = gguf.GGUFReader(file)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(gguf, "GGUFReader", lambda _: reader)
+        patch.setattr(gguf, "get_tensor_name_map", functools.cache(gguf.get_tensor_name_map))
+        model = transformers.AutoModelForCausalLM.from_pretrained(file.parent, gguf_file=file.name, dtype=torch.float32)
+    return model, {each.tensor_type.name for each in reader.tensors}
+
+
 @pytest.mark.full
 @pytest.mark.parametrize(
-    ("source", "kind"),
+    ("source", "kind", "types"),
     [
-        *((SMOLLM2, kind) for kind in ("Q4_0", "Q4_K_M", "Q5_0", "Q5_1", "Q5_K_M", "Q6_K", "Q8_0", "IQ4_XS")),
-        *((GPT2, kind) for kind in ("Q4_K_M", "IQ4_XS", "Q3_K_M", "Q2_K")),
+        # Most of SmolLM2's rows are not whole blocks of 256, so its files hold the older types too.
+        (SMOLLM2, "Q4_0", "Q4_0"),
+        (SMOLLM2, "Q4_K_M", "Q4_K Q5_0 Q6_K Q8_0"),
+        (SMOLLM2, "Q5_K_M", "Q5_K Q5_1 Q6_K Q8_0"),
+        (SMOLLM2, "Q8_0", "Q8_0"),
+        (SMOLLM2, "IQ4_XS", "IQ4_XS IQ4_NL"),
+        (GPT2, "Q4_K_M", "Q4_K Q5_K Q6_K"),
+        (GPT2, "IQ4_XS", "IQ4_XS"),
+        (GPT2, "Q3_K_M", "Q3_K"),
+        (GPT2, "Q2_K", "Q2_K"),
     ],
 )
-def test_each_file_is_close_to_transformers_on_its_dequantised_weights(source, kind):
-    file = models.gguf(source, kind)
-    oracle = transformers.AutoModelForCausalLM.from_pretrained(file.parent, gguf_file=file.name, dtype=torch.float32)
+def test_each_file_is_close_to_transformers_on_its_dequantised_weights(source, kind, types):
+    oracle, held = dequantised_by_transformers(file := models.gguf(source, kind))
     found, size = divergence(file, oracle)
+    assert held >= set(types.split())
     assert found <= 5e-3
     assert size < 1.03 * file.stat().st_size or source == GPT2  # whose head stays in 16 bits
 
