@@ -15,6 +15,7 @@ class Recorder(http.server.BaseHTTPRequestHandler):
     """
 
     protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True  # or each body would wait 40 ms behind its headers
 
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers["content-length"])))

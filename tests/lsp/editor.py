@@ -21,14 +21,16 @@ class Editor:
         self.configuration, self.may_configure = None, threading.Event()
         self.may_configure.set()
         env = {"XDG_STATE_HOME": str(root.parent / "state"), **(env or {})}
-        command = [*([program] if program else [sys.executable, "-m", "llms.cli"]), "lsp", *map(str, flags)]
-        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-        self.process = subprocess.Popen(command, **pipes, cwd=root if program else checkout, env=os.environ | env)
+        self.process = self._start(program, ["lsp", *map(str, flags)], root if program else checkout, os.environ | env)
         self._writing = threading.Lock()
         threading.Thread(target=self._read, daemon=True).start()
         started = self.request("initialize", processId=None, rootUri=root.as_uri(), capabilities=capabilities, **more)
         self.capabilities = self.answer(started)["result"]["capabilities"]
         self.notify("initialized")
+
+    def _start(self, program, arguments, folder, env):
+        command = [*([program] if program else [sys.executable, "-m", "llms.cli"]), *arguments]
+        return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, cwd=folder, env=env)
 
     def __enter__(self):
         return self

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.lsp.editor import Editor
+from tests.lsp.forked import ForkedEditor
 from tests.support.projects import SHAPES, write_files
 from tests.support.waiting import wait_until
 
@@ -17,7 +17,9 @@ def editor(root, recorder):
     recorder.reply = (200, f"{EVENTS}data: [DONE]\n\n")
     write_files(root, {".gitignore": "ignored*\n"})
     options = {"exclude": ["off*"], "languages": {"go": False}}
-    with Editor(root, "--url", recorder.url, env={"TABSTOP_API_KEY": "k" * 20}, initializationOptions=options) as it:
+    with ForkedEditor(
+        root, "--url", recorder.url, env={"TABSTOP_API_KEY": "k" * 20}, initializationOptions=options
+    ) as it:
         yield it
 
 

@@ -5,7 +5,8 @@ import time
 import pytest
 
 from llms.lsp.controls import Controls
-from tests.lsp.editor import INLINE, Editor
+from tests.lsp.editor import INLINE
+from tests.lsp.forked import ForkedEditor
 from tests.lsp.test_protocol import keystrokes
 from tests.support.projects import DEFINITION, IMPORT
 from tests.support.servers import free_port
@@ -62,7 +63,7 @@ def test_a_file_that_is_off_is_not_sent_even_as_a_passage(root, recorder):
         assert editor.items("main.py", 2, 0)
         return DEFINITION in str([each["text"] for each in keystrokes(recorder)[-1]["passages"]]).replace("\\n", "\n")
 
-    with Editor(root, "--url", recorder.url, initializationOptions={"languages": {"go": False}}) as editor:
+    with ForkedEditor(root, "--url", recorder.url, initializationOptions={"languages": {"go": False}}) as editor:
         for name, language in (("a.go", "go"), ("notes.md", "markdown")):
             editor.open(name, "hunter2\nhunter2\n", language)
             editor.change(name, text="hunter3\nhunter2\n")
@@ -87,7 +88,7 @@ def test_a_file_that_is_off_is_not_sent_even_as_a_passage(root, recorder):
 
 def test_nothing_is_sent_before_the_editor_has_given_its_configuration(root, recorder):
     able = INLINE | {"workspace": {"configuration": True}}
-    with Editor(root, "--url", recorder.url, capabilities=able, **SHOWS_STATUS) as editor:
+    with ForkedEditor(root, "--url", recorder.url, capabilities=able, **SHOWS_STATUS) as editor:
         wait_for_state(editor, "ready")
         editor.configuration = {"exclude": ["a.py"], "url": "ignored"}
         editor.may_configure.clear()
@@ -106,7 +107,7 @@ def test_nothing_is_sent_before_the_editor_has_given_its_configuration(root, rec
 
 def test_the_status_says_why_nothing_is_shown(root, recorder):
     working, recorder.health = recorder.reply, "loading"
-    with Editor(root, "--url", recorder.url, **SHOWS_STATUS) as editor:
+    with ForkedEditor(root, "--url", recorder.url, **SHOWS_STATUS) as editor:
         wait_until(lambda: editor.sent("$/progress"))
         assert wait_for_state(editor, "loading")["busy"]
         recorder.health = "ok"
@@ -140,7 +141,7 @@ def test_a_glob_holds_for_a_file_that_is_reached_through_a_link(root, recorder, 
     (tmp_path / "elsewhere").mkdir()
     (root / "vendor").symlink_to(tmp_path / "elsewhere")
     (linked_root := tmp_path / "link").symlink_to(root)
-    with Editor(linked_root, "--url", recorder.url, initializationOptions={"exclude": ["vendor/"]}) as editor:
+    with ForkedEditor(linked_root, "--url", recorder.url, initializationOptions={"exclude": ["vendor/"]}) as editor:
         for name in ("vendor/a.py", "a.py"):
             editor.open(name, "a = ")
         assert editor.items("vendor/a.py", 0, 4) == []
@@ -149,7 +150,7 @@ def test_a_glob_holds_for_a_file_that_is_reached_through_a_link(root, recorder, 
 
 def test_a_pause_can_be_handed_to_the_next_language_server(root, recorder):
     options = {"showsStatus": True, "pausedUntil": time.time() + 3600}
-    with Editor(root, "--url", recorder.url, initializationOptions=options) as editor:
+    with ForkedEditor(root, "--url", recorder.url, initializationOptions=options) as editor:
         editor.open("a.py", "a = ")
         assert (editor.items("a.py", 0, 4), recorder.posts) == ([], [])
         wait_for_state(editor, "paused")
@@ -159,7 +160,7 @@ def test_a_pause_can_be_handed_to_the_next_language_server(root, recorder):
 
 def test_a_key_that_the_menu_offers_is_not_sent(root, recorder):
     span = {"start": {"line": 0, "character": 4}, "end": {"line": 0, "character": 5}}
-    with Editor(root, "--url", recorder.url) as editor:
+    with ForkedEditor(root, "--url", recorder.url) as editor:
         editor.open("a.py", "a = A")
         assert editor.items("a.py", 0, 5, selectedCompletionInfo={"range": span, "text": "AKIA" + "A1" * 8}) == []
         assert editor.items("a.py", 0, 5, selectedCompletionInfo={"range": span, "text": "Area"})
@@ -167,7 +168,7 @@ def test_a_key_that_the_menu_offers_is_not_sent(root, recorder):
 
 
 def test_a_command_that_fails_says_why(root):
-    with Editor(root, "--url", f"http://127.0.0.1:{free_port()}") as editor:
+    with ForkedEditor(root, "--url", f"http://127.0.0.1:{free_port()}") as editor:
         for command, argument, code, cause in [
             ("pause", "long", INVALID_PARAMS, "minutes must be"),
             ("pause", -1, INVALID_PARAMS, "minutes must be"),

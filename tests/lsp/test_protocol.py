@@ -8,6 +8,7 @@ import pytest
 
 from llms.lsp import DEFAULT_CONFIDENCE
 from tests.lsp.editor import INLINE, Editor
+from tests.lsp.forked import ForkedEditor
 from tests.support import extras
 from tests.support.projects import DEFINITION, IMPORT, write_files
 from tests.support.servers import free_port
@@ -45,7 +46,7 @@ def test_a_suggestion_is_asked_for_at_the_cursor_with_the_workspaces_passages(ro
 
 
 def test_an_editor_without_inline_completion_gets_a_menu_entry(root, recorder):
-    with Editor(root, "--url", recorder.url, "--min-confidence", 0, capabilities={}) as editor:
+    with ForkedEditor(root, "--url", recorder.url, "--min-confidence", 0, capabilities={}) as editor:
         assert "completionProvider" in editor.capabilities
         editor.open("untitled:1", "'😀'.größe")
         (item,) = editor.items("untitled:1", 0, 10, "completion")
@@ -58,7 +59,7 @@ def test_unsaved_buffers_come_first_and_secret_ones_stay_at_home(root, recorder)
         editor.items("main.py", 2, 0)
         return "".join(passage["text"] for passage in keystrokes(recorder)[-1]["passages"])
 
-    with Editor(root, "--url", recorder.url) as editor:
+    with ForkedEditor(root, "--url", recorder.url) as editor:
         editor.open("main.py", IMPORT)
         editor.open("shapes.py", "")
         editor.change("shapes.py", text="def area_of_ring(unsaved):\n    pass\n")
@@ -83,7 +84,7 @@ def test_passages_stay_until_better_ones_have_been_prefilled(root, recorder):
     above = IMPORT + "".join(f"step_{number}()\n" for number in range(8))
     write_files(root, {"sizes.py": "def volume_of_cone(height):\n    pass\n"})
     recorder.may_idle.clear()
-    with Editor(root, "--url", recorder.url) as editor, Editor(root, "--url", recorder.url) as other:
+    with ForkedEditor(root, "--url", recorder.url) as editor, ForkedEditor(root, "--url", recorder.url) as other:
         editor.open("main.py", above)
         wait_until(lambda: recorder.posts)
         assert DEFINITION in (first := press(above))
@@ -107,7 +108,7 @@ def test_a_passage_of_the_file_itself_goes_when_the_cursor_enters_it(root, recor
     below = f"{filler}\n{old}{filler}"
     above = f"{filler}fee(1)\n"
     write_files(root, {"fees.py": f"{above}\n{below}"})
-    with Editor(root, "--url", recorder.url) as editor:
+    with ForkedEditor(root, "--url", recorder.url) as editor:
         editor.open("fees.py", f"{above}\n{below}")
         assert wait_until(lambda: recorder.posts)[0]["passages"] == []
         wait_until(lambda: editor.items("fees.py", 31, 0) and "OLD_RATE" in str(keystrokes(recorder)[-1]["passages"]))
@@ -126,7 +127,7 @@ def test_opening_sends_only_what_the_index_takes_and_a_private_file_is_never_sen
     }
     texts = {"settings.py": f"SECRET_KEY = '{'a1b2' * 8}'\n", "compose.yaml": f"DB_PASSWORD: {'a1b2' * 8}\n"}
     extras.run("git", "init", "--quiet", write_files(root, {".gitignore": "scratch.py\nbuild/\n"}))
-    with Editor(root, "--url", recorder.url) as editor:
+    with ForkedEditor(root, "--url", recorder.url) as editor:
         for name, reason in private.items():
             editor.open(name, texts.get(name, "") + "hunter2 = ")
             assert editor.items(name, 1, 0) == []
@@ -167,14 +168,14 @@ def test_commands_send_another_program_no_key(recorder, command, host):
 
 
 def test_lsp_modes_null_announces_inline_completion(root, recorder):
-    with Editor(root, "--url", recorder.url, capabilities={"textDocument": {"inlineCompletion": None}}) as editor:
+    with ForkedEditor(root, "--url", recorder.url, capabilities={"textDocument": {"inlineCompletion": None}}) as editor:
         assert "inlineCompletionProvider" in editor.capabilities
         assert "completionProvider" not in editor.capabilities
 
 
 def test_a_stale_request_is_cancelled(root, recorder):
     recorder.may_answer.clear()
-    with Editor(root, "--url", recorder.url) as editor:
+    with ForkedEditor(root, "--url", recorder.url) as editor:
         editor.open("a.py", "a = ")
         for count, outdate in enumerate(
             (
@@ -193,7 +194,7 @@ def test_a_stale_request_is_cancelled(root, recorder):
 
 def test_each_error_is_one_message_and_suggestions_come_back(root, recorder):
     working = recorder.reply
-    with Editor(root, "--url", f"{recorder.url}/key/k3y") as editor:
+    with ForkedEditor(root, "--url", f"{recorder.url}/key/k3y") as editor:
         editor.open("a.py", "")
         for recorder.reply in [(401, '{"error": {"message": "No key."}}'), (502, "<html>")]:
             assert [editor.items("a.py", 0, 0), editor.items("a.py", 0, 0)] == [[], []]
@@ -204,7 +205,9 @@ def test_each_error_is_one_message_and_suggestions_come_back(root, recorder):
 
 
 def test_no_server_is_started_in_place_of_one_that_was_named(root, tmp_path, keepers):
-    with Editor(root, "--url", f"http://127.0.0.1:{free_port()}", env={"XDG_STATE_HOME": str(tmp_path)}) as editor:
+    with ForkedEditor(
+        root, "--url", f"http://127.0.0.1:{free_port()}", env={"XDG_STATE_HOME": str(tmp_path)}
+    ) as editor:
         editor.open("a.py", "")
         assert (editor.items("a.py", 0, 0), keepers()) == ([], [])
     assert ["cannot be reached" in each for each in editor.errors] == [True]
@@ -212,7 +215,7 @@ def test_no_server_is_started_in_place_of_one_that_was_named(root, tmp_path, kee
 
 def test_without_git_no_file_that_it_might_ignore_is_sent(root, recorder, tmp_path):
     write_files(root, {".gitignore": "scratch.py\n"})
-    with Editor(root, "--url", recorder.url, env={"PATH": str(tmp_path / "empty")}) as editor:
+    with ForkedEditor(root, "--url", recorder.url, env={"PATH": str(tmp_path / "empty")}) as editor:
         editor.open("scratch.py", "hunter2 = ")
         assert (editor.items("scratch.py", 0, 10), recorder.posts) == ([], [])
     messages = str(editor.sent("window/showMessage"))

@@ -12,6 +12,7 @@ from llms.cli.main import main
 from llms.lsp import stats, tally
 from llms.lsp.document import Document
 from tests.lsp.editor import Editor
+from tests.lsp.forked import ForkedEditor
 from tests.lsp.test_protocol import span
 
 
@@ -37,7 +38,7 @@ def test_it_counts_what_was_shown_accepted_and_kept_and_holds_no_text(root, reco
     def edit(line, start, end, text):
         editor.change("payroll.py", range=span(line, start, end), text=text)
 
-    with Editor(root, "--url", recorder.url) as editor:
+    with ForkedEditor(root, "--url", recorder.url) as editor:
         editor.open("payroll.py", "a = \nb = \nc = \n")
         offer("salary + bonus", 0, 4)
         edit(0, 4, 4, "s")

@@ -4,7 +4,8 @@ import json
 
 import pytest
 
-from tests.lsp.editor import INLINE, Editor
+from tests.lsp.editor import INLINE
+from tests.lsp.forked import ForkedEditor
 from tests.lsp.test_protocol import keystrokes, span
 
 INVOKED = 1
@@ -12,7 +13,7 @@ INVOKED = 1
 
 def test_a_suggestion_continues_the_menus_selected_entry(root, recorder):
     recorder.reply = (200, '{"content": ".json()"}')
-    with Editor(root, "--url", recorder.url) as editor:
+    with ForkedEditor(root, "--url", recorder.url) as editor:
         editor.open("a.py", "x = '😀', rest\n")
         for end, suffix in ((12, "st\n"), (14, "\n")):  # an entry may replace the rest of the word too
             selected = {"range": span(0, 10, end), "text": "request"}
@@ -23,7 +24,7 @@ def test_a_suggestion_continues_the_menus_selected_entry(root, recorder):
 
 
 def test_an_explicit_request_gets_several_guesses_from_a_model_that_is_unsure(root, server):
-    with Editor(root, "--url", server.url, "--max-tokens", 8) as editor:
+    with ForkedEditor(root, "--url", server.url, "--max-tokens", 8) as editor:
         editor.open("a.py", "# My favourite word is")
         assert editor.items("a.py", 0, 99) == []
         guesses = [item["insertText"] for item in editor.items("a.py", 0, 99, triggerKind=INVOKED)]
@@ -42,7 +43,7 @@ def test_a_suggestion_that_the_token_limit_cuts_ends_on_a_whole_name(root, recor
         ("f(x)", 64, "f(x)"),
         ("import starlette.responses", 63, "import starlette.responses"),
     ]
-    with Editor(root, "--url", recorder.url) as editor:
+    with ForkedEditor(root, "--url", recorder.url) as editor:
         editor.open("a.py", "")
         for written, tokens, expected in cases:
             recorder.reply = (200, json.dumps({"content": written, "tokens_predicted": tokens}))
@@ -52,7 +53,7 @@ def test_a_suggestion_that_the_token_limit_cuts_ends_on_a_whole_name(root, recor
 @pytest.mark.parametrize("how", ["--url", "--port"])
 def test_the_editor_is_told_once_that_the_fallback_is_no_code_model(root, recorder, how):
     recorder.model = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    with Editor(root, how, recorder.url if how == "--url" else recorder.server_port) as editor:
+    with ForkedEditor(root, how, recorder.url if how == "--url" else recorder.server_port) as editor:
         editor.open("a.py", "")
         assert editor.items("a.py", 0, 0)
         (notice,) = editor.sent("window/showMessage")
@@ -103,7 +104,7 @@ def test_the_model_sees_a_notebooks_code_cells_in_their_order(root, recorder):
         return f"{post['input_prefix']}█{post['input_suffix']}"
 
     able = INLINE | {"notebookDocument": {"synchronization": {}}}
-    with Editor(root, "--url", recorder.url, capabilities=able) as editor:
+    with ForkedEditor(root, "--url", recorder.url, capabilities=able) as editor:
         book = Notebook(editor, "a.ipynb", above="sales = 1", notes="My diary", here="print()", below="end()\n")
         assert seen() == "sales = 1\n\nprint(█)\n\nend()"
         assert (keystrokes(recorder)[-1]["path"], editor.items(book.uri("notes"), 0, 2)) == ("a.ipynb.py", [])

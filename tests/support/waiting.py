@@ -9,10 +9,10 @@ def wait_until(
     condition: Callable[[], Any], explain: Callable[[], object] = lambda: "it never happened", seconds: float = 120
 ) -> Any:
     """The limit only keeps a failure from hanging."""
-    deadline = time.monotonic() + seconds
+    began = time.monotonic()
     while not (result := condition()):
-        assert time.monotonic() < deadline, explain()
-        time.sleep(0.02)
+        assert (waited := time.monotonic() - began) < seconds, explain()
+        time.sleep(min(0.02, 0.002 + waited / 5))  # most waits are short
     return result
 
 

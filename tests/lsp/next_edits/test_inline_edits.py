@@ -10,7 +10,7 @@ import pytest
 from configs.generation import GenerationOptions
 from configs.request import Request
 from llms.prompts import next_edit
-from tests.lsp.editor import Editor
+from tests.lsp.forked import ForkedEditor
 from tests.lsp.next_edits.test_predictor import TOTAL
 from tests.support import PROJECT
 from tests.support.neovim import Neovim, documented
@@ -35,7 +35,7 @@ def approve(body):
 def editor(root, recorder):
     recorder.reply = approve
     write_files(root, {".gitignore": "ignored*\n"})
-    with Editor(root, "--url", recorder.url) as editor:
+    with ForkedEditor(root, "--url", recorder.url) as editor:
         yield editor
 
 
