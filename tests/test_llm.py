@@ -16,11 +16,13 @@ from tests.support.subclasses import Hooked
 
 def test_constructing_loads_nothing_and_closing_stops_every_thread(tiny):
     GPT2("acme/never-fetched")
-    before = threading.active_count()
-    llm = GPT2(tiny("gpt2"), threads=3)
+    folder = tiny("gpt2")  # building it may start the thread of transformers' progress bars
+    before = set(threading.enumerate())
+    llm = GPT2(folder, threads=3)
+    assert set(threading.enumerate()) <= before
     with llm:
-        assert threading.active_count() == before + 3
-    assert threading.active_count() == before
+        assert len(set(threading.enumerate()) - before) == 3
+    assert set(threading.enumerate()) <= before
     assert len(llm.generate("a", n=2, max_tokens=1)) == 2
     llm.close()
 
