@@ -11,7 +11,8 @@ def wait_until(
     """The limit only keeps a failure from hanging."""
     began = time.monotonic()
     while not (result := condition()):
-        assert (waited := time.monotonic() - began) < seconds, explain()
+        waited = time.monotonic() - began
+        assert waited < seconds, explain()
         time.sleep(min(0.02, 0.002 + waited / 5))  # most waits are short
     return result
 
