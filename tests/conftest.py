@@ -1,13 +1,17 @@
 import functools
+import gc
 import os
 import shutil
 import signal
+import sys
 import tempfile
+from pathlib import Path
 
 import hypothesis
 import psutil
 import pytest
 
+from llms.backends import resources
 from tests.support import extras
 
 # Before BentoML is imported: it reads its home once.
@@ -18,6 +22,10 @@ for name in [name for name in os.environ if name.startswith("TABSTOP_")]:
 os.environ["TABSTOP_DEVICE"] = "cpu"  # the GPU tests ask for theirs by name
 # A shell starts a background job with Ctrl+C ignored, and the servers under test would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+# Some images forbid bytecode, and then each process under test would compile the whole source again.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+sys.dont_write_bytecode = False
+gc.set_threshold(50_000)
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 hypothesis.settings.load_profile("seeded")
@@ -26,13 +34,34 @@ GPT2 = "openai-community/gpt2"
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
+def pytest_collection_finish():
+    gc.freeze()  # so that no collection walks the objects of torch and transformers again
+
+
 def pytest_runtest_setup(item):
-    """Hides the extras from a test without the `full` mark, since `make test` must pass without them."""
-    extras.EXTRAS = extras.EXTRAS.with_name(".venv-extras" if item.get_closest_marker("full") else ".no-extras")
+    is_full = item.get_closest_marker("full")
+    # `make test` must pass without the extras.
+    extras.EXTRAS = extras.EXTRAS.with_name(".venv-extras" if is_full else ".no-extras")
+    # A small model's further threads only take time from the other worker. A test of threads names their number.
+    if is_full:
+        os.environ.pop("TABSTOP_THREADS", None)
+    else:
+        os.environ["TABSTOP_THREADS"] = "1"
+    if torch := sys.modules.get("torch"):
+        torch.set_num_threads(resources.default_threads() if is_full else 1)
 
 
 def pytest_unconfigure():
     shutil.rmtree(HOME, ignore_errors=True)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _small_store():
+    """Takes a file's tiny models out of the store after its tests, since finding a hub's model reads every entry."""
+    yield
+    for folder in Path(HOME).glob("models/*/"):
+        if sum(file.stat().st_size for file in folder.glob("*/*")) < 50e6:
+            shutil.rmtree(folder)
 
 
 @pytest.fixture(scope="session")

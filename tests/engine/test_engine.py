@@ -209,10 +209,11 @@ def test_if_the_loop_dies_open_requests_get_an_error_and_new_ones_are_refused():
 
 
 def test_hooks_get_one_torch_thread_and_the_callers_are_left_alone():
-    before, seen = torch.get_num_threads(), []
+    torch.set_num_threads(2)
+    seen = []
     with scripted() as driver:
         driver.run([1], max_tokens=1, processors=[lambda _, scores: seen.append(torch.get_num_threads()) or scores])
-        assert (seen, torch.get_num_threads()) == ([1], before)
+        assert (seen, torch.get_num_threads()) == ([1], 2)
 
 
 def test_a_page_table_is_sent_only_when_it_has_changed():
