@@ -7,12 +7,11 @@ from pathlib import Path
 from unittest import mock
 
 import pytest
-import tokenizers
 
 from configs.errors import GenerationError, ModelError
 from llms import LLM
 from llms.engine.task import join_events
-from tests.support import chats, checkpoints, models, traffic, vocabularies
+from tests.support import chats, checkpoints, standins, traffic, vocabularies
 from tests.support.engines import ids_of, random_logits, scripted
 from tests.support.waiting import wait_until
 
@@ -25,7 +24,7 @@ FORGETFUL = chats.TEMPLATES["qwen"] + "{% if forgets %}<think>\n{% endif %}"
 
 @pytest.fixture(scope="module")
 def llm(tmp_path_factory):
-    tokenizer = tokenizers.Tokenizer.from_file(str(models.standin("qwen-coder") / "tokenizer.json"))
+    tokenizer = standins.qwen_coder_tokenizer()
     folder = checkpoints.build(
         "qwen3.5", tmp_path_factory.mktemp("long") / "model", tokenizer, max_position_embeddings=4096
     )

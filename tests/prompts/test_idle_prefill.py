@@ -6,13 +6,12 @@ import time
 from pathlib import Path
 
 import pytest
-import tokenizers
 
 from configs.generation import GenerationOptions
 from configs.request import Priority, Request
 from llms import LLM
 from llms.engine.task import join_events
-from tests.support import checkpoints, models
+from tests.support import checkpoints, standins
 from tests.support.waiting import wait_until
 
 LINES = Path(argparse.__file__).read_text().splitlines(keepends=True)
@@ -20,7 +19,7 @@ LINES = Path(argparse.__file__).read_text().splitlines(keepends=True)
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    tokenizer = tokenizers.Tokenizer.from_file(str(models.standin("qwen-coder") / "tokenizer.json"))
+    tokenizer = standins.qwen_coder_tokenizer()
     return checkpoints.build(
         "qwen2", tmp_path_factory.mktemp("long") / "qwen2", tokenizer, max_position_embeddings=4096
     )

@@ -21,15 +21,22 @@ GPT2 = "openai-community/gpt2"
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
-def load(source: str) -> tuple[Any, str]:
-    model = transformers.AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
-    return model, Path(hf_hub_download(source, "tokenizer.json")).read_text(encoding="utf-8")
+def load(source: str) -> Any:
+    return transformers.AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
+
+
+def read_tokenizer(source: str) -> str:
+    return Path(hf_hub_download(source, "tokenizer.json")).read_text(encoding="utf-8")
+
+
+def starcoder_tokenizer() -> Tokenizer:
+    tokenizer = Tokenizer.from_str(read_tokenizer(GPT2))
+    tokenizer.add_special_tokens(["<fim_prefix>", "<fim_middle>", "<fim_suffix>", "<fim_pad>"])
+    return tokenizer
 
 
 def starcoder() -> tuple[Any, Any, Tokenizer]:
-    source, tokenizer_json = load(GPT2)
-    tokenizer = Tokenizer.from_str(tokenizer_json)
-    tokenizer.add_special_tokens(["<fim_prefix>", "<fim_middle>", "<fim_suffix>", "<fim_pad>"])
+    source, tokenizer = load(GPT2), starcoder_tokenizer()
     heads = source.config.n_head
     weights = {}
     for name, tensor in source.state_dict().items():
@@ -48,8 +55,8 @@ def starcoder() -> tuple[Any, Any, Tokenizer]:
     return source, model, tokenizer
 
 
-def qwen_coder() -> tuple[Any, Any, Tokenizer]:
-    source, tokenizer_json = load(SMOL)
+def qwen_coder_tokenizer() -> Tokenizer:
+    tokenizer_json = read_tokenizer(SMOL)
     for unused, marker in (
         ("<issue_start>", "<|fim_prefix|>"),
         ("<issue_comment>", "<|fim_middle|>"),
@@ -58,6 +65,11 @@ def qwen_coder() -> tuple[Any, Any, Tokenizer]:
         ("<file_sep>", "<|file_sep|>"),
     ):
         tokenizer_json = tokenizer_json.replace(json.dumps(unused), json.dumps(marker))
+    return Tokenizer.from_str(tokenizer_json)
+
+
+def qwen_coder() -> tuple[Any, Any, Tokenizer]:
+    source = load(SMOL)
     shared = (
         "vocab_size hidden_size intermediate_size num_hidden_layers num_attention_heads "
         "num_key_value_heads max_position_embeddings rms_norm_eps rope_parameters tie_word_embeddings"
@@ -66,7 +78,7 @@ def qwen_coder() -> tuple[Any, Any, Tokenizer]:
     model = transformers.Qwen2ForCausalLM(transformers.Qwen2Config(bos_token_id=0, eos_token_id=0, **settings))
     zero_biases = {name: torch.zeros_like(t) for name, t in model.state_dict().items() if name.endswith(".bias")}
     model.load_state_dict(source.state_dict() | zero_biases)
-    return source, model, Tokenizer.from_str(tokenizer_json)
+    return source, model, qwen_coder_tokenizer()
 
 
 def build(kind: str, folder: str | Path) -> None:

@@ -4,11 +4,10 @@ import inspect
 import json
 
 import pytest
-import tokenizers
 
 from llms import Qwen2
 from llms.prompts import next_edit
-from tests.support import checkpoints, models
+from tests.support import checkpoints, standins
 from tests.support.http import serving
 
 LINES = inspect.getsource(json.decoder.JSONDecoder.raw_decode).splitlines(keepends=True)
@@ -40,7 +39,7 @@ class Rewriting(Qwen2):
 
 @pytest.fixture(scope="module")
 def client(tmp_path_factory):
-    tokenizer = tokenizers.Tokenizer.from_file(str(models.standin("qwen-coder") / "tokenizer.json"))
+    tokenizer = standins.qwen_coder_tokenizer()
     tokenizer.add_special_tokens(MARKERS)
     folder = checkpoints.build(
         "qwen2", tmp_path_factory.mktemp("edit") / "model", tokenizer, max_position_embeddings=2048
