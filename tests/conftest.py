@@ -11,7 +11,6 @@ import hypothesis
 import psutil
 import pytest
 
-from llms.backends import resources
 from tests.support import extras
 
 # Before BentoML is imported: it reads its home once.
@@ -20,6 +19,8 @@ os.environ.update(BENTOML_HOME=HOME, BENTOML_DO_NOT_TRACK="true")
 for name in [name for name in os.environ if name.startswith("TABSTOP_")]:
     del os.environ[name]
 os.environ["TABSTOP_DEVICE"] = "cpu"  # the GPU tests ask for theirs by name
+# Further threads would only take time from the other worker. A test of threads names their number.
+os.environ.update(TABSTOP_THREADS="1", OMP_NUM_THREADS="1")
 # A shell starts a background job with Ctrl+C ignored, and the servers under test would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 # Some images forbid bytecode, and then each process under test would compile the whole source again.
@@ -39,16 +40,8 @@ def pytest_collection_finish():
 
 
 def pytest_runtest_setup(item):
-    is_full = item.get_closest_marker("full")
-    # `make test` must pass without the extras.
-    extras.EXTRAS = extras.EXTRAS.with_name(".venv-extras" if is_full else ".no-extras")
-    # A small model's further threads only take time from the other worker. A test of threads names their number.
-    if is_full:
-        os.environ.pop("TABSTOP_THREADS", None)
-    else:
-        os.environ["TABSTOP_THREADS"] = "1"
-    if torch := sys.modules.get("torch"):
-        torch.set_num_threads(resources.default_threads() if is_full else 1)
+    """Hides the extras from a test without the `full` mark, since `make test` must pass without them."""
+    extras.EXTRAS = extras.EXTRAS.with_name(".venv-extras" if item.get_closest_marker("full") else ".no-extras")
 
 
 def pytest_unconfigure():

@@ -1,5 +1,6 @@
 import asyncio
 import collections
+import functools
 import queue
 import threading
 import time
@@ -208,7 +209,8 @@ def test_if_the_loop_dies_open_requests_get_an_error_and_new_ones_are_refused():
             driver.run([1])
 
 
-def test_hooks_get_one_torch_thread_and_the_callers_are_left_alone():
+def test_hooks_get_one_torch_thread_and_the_callers_are_left_alone(request):
+    request.addfinalizer(functools.partial(torch.set_num_threads, torch.get_num_threads()))
     torch.set_num_threads(2)
     seen = []
     with scripted() as driver:
