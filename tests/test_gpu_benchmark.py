@@ -16,6 +16,7 @@ HEADS = {"num_attention_heads": 2, "num_key_value_heads": 1, "tie_word_embedding
 def test_it_compares_each_workload_and_gives_the_share_of_the_bandwidth(monkeypatch):
     monkeypatch.setitem(models.QWEN_SHAPES, "qwen-7b", TINY | HEADS)
     monkeypatch.setattr(gpu, "_PROBE_BYTES", 1 << 20)
+    monkeypatch.setattr(gpu, "_WORKLOADS", {"cold": (1, 200, 2), "decode": (1, 16, 8), "team": (3, 20, 4)})
     result = CliRunner().invoke(gpu.main, ["qwen-7b", "--device", "cpu", "--rounds", "1"], catch_exceptions=False)
     assert re.findall(r"(?m)^\| (\w+) \| float32", result.output) == ["cold", "decode", "team"]
     assert "tokens/s of 6.4 MB each" in result.output  # the head, and not the embedding

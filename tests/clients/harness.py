@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 import lm_eval
+from lm_eval.tasks import TaskManager
 
 url, model, folder = sys.argv[1:]
 rows = [
@@ -30,11 +31,10 @@ models = {
     "local-completions": f"model=m,base_url={url}/v1/completions,tokenizer_backend=remote,max_length=1024,batch_size=3",
     "hf": f"pretrained={model},dtype=float32,device=cpu",
 }
-scores = {}
+# By default it reads the thousands of tasks that it ships, for each model.
+scores, options = {}, {"task_manager": TaskManager(include_defaults=False), "bootstrap_iters": 0}
 for name, arguments in models.items():
-    samples = lm_eval.simple_evaluate(model=name, model_args=arguments, tasks=[dict(task)], bootstrap_iters=0)[
-        "samples"
-    ]["local"]
+    samples = lm_eval.simple_evaluate(name, arguments, tasks=[dict(task)], **options)["samples"]["local"]
     scores[name] = [
         answer for sample in sorted(samples, key=lambda each: each["doc_id"]) for answer in sample["filtered_resps"]
     ]

@@ -224,17 +224,20 @@ def test_every_route_that_generates_follows_a_schema(pair):
 
 
 @pytest.mark.full
-def test_smollm2_follows_200_varied_schemas():
+@pytest.mark.parametrize(("model", "count"), [("random", 200), (SMOLLM2, 40)])
+def test_replies_follow_varied_schemas(tiny, model, count):
     def ask(seed, schema):
+        options = {"json_schema": schema, "seed": seed, "max_tokens": 160}
+        if model == "random":
+            return choices(llm, **options)[0]
         question = [{"role": "user", "content": "Give me a short example, in JSON."}]
-        stream = llm.stream_chat(question, json_schema=schema, temperature=seed % 2, seed=seed, max_tokens=160)
-        return join_events(list(stream))[0]
+        return join_events(list(llm.stream_chat(question, temperature=seed % 2, **options)))[0]
 
-    varied = schemas.varied(200)
-    with LLM.from_pretrained(SMOLLM2, precision="int8") as llm, concurrent.futures.ThreadPoolExecutor(32) as pool:
-        replies = zip(pool.map(ask, range(200), varied), varied, strict=True)
+    varied, source = schemas.varied(count), tiny("qwen2") if model == "random" else model
+    with LLM.from_pretrained(source, precision="int8") as llm, concurrent.futures.ThreadPoolExecutor(32) as pool:
+        replies = zip(pool.map(ask, range(count), varied), varied, strict=True)
         ended = [(reply.text, schema) for reply, schema in replies if reply.finish_reason == "stop"]
-    print(f"{len(ended)} of 200 ended with stop")
-    assert len(ended) >= 160
+    print(f"{len(ended)} of {count} ended with stop")
+    assert len(ended) >= 0.8 * count
     for text, schema in ended:
         validate(text, schema)

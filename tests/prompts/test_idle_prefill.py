@@ -64,8 +64,8 @@ def test_idle_work_stays_within_its_salt_and_ends(folder):
 
 @pytest.mark.full
 def test_a_typists_next_prompts_go_before_a_warm_up_that_is_never_finished(folder):
-    options = GenerationOptions(max_tokens=10**3, min_tokens=10**3)
-    endless = Request("x", options, priority=Priority.IDLE, stopping_criteria=(lambda *_: time.sleep(0.05),))
+    options = GenerationOptions(max_tokens=4000, min_tokens=4000)
+    endless = Request("x", options, priority=Priority.IDLE, stopping_criteria=(lambda *_: time.sleep(0.01),))
     with LLM.from_pretrained(folder, editor_context=768) as llm:
         (warm_up := llm.stream_request(endless)).start(lambda _: None)
         _, extra = zip(*list(type_lines(llm, 1400, 25, others=1))[1:], strict=True)

@@ -12,7 +12,7 @@ from pathlib import Path
 import attrs
 
 from llms import Qwen2
-from tests.support import chats, checkpoints, extras, servers, vocabularies
+from tests.support import extras, servers
 from tests.support.forcing import force_next
 
 PORT = 3000
@@ -64,6 +64,9 @@ def run(folder, command, replies, env=None, context_length=CONTEXT_LENGTH):
 
 def _build_model(folder, context_length):
     """Its tokenizer knows English, or an agent's prompt would have a token for nearly every character."""
+    # They import transformers, which the server and its launcher, both run from this module, do without.
+    from tests.support import chats, checkpoints, vocabularies
+
     english = "".join(pydoc_data.topics.topics.values())
     tokenizer = vocabularies.byte_level(chats.SPECIAL, chats.UNFLAGGED, english, size=4096)
     small = {"num_hidden_layers": 1, "num_attention_heads": 2, "max_position_embeddings": context_length}
