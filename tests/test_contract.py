@@ -3,6 +3,7 @@
 import argparse
 import json
 import shutil
+import statistics
 from pathlib import Path
 
 import attrs
@@ -64,6 +65,11 @@ def test_narrow_precisions_stay_close_and_ignore_chunks_and_threads(tiny, name, 
     assert torch.equal(results[0], results[2])
 
 
+def divergence_from(exact, logits):
+    exact, ours = exact.double().log_softmax(-1), logits.double().log_softmax(-1)
+    return float(exact.exp() @ (exact - ours))
+
+
 @pytest.mark.parametrize(
     "source",
     [
@@ -73,16 +79,17 @@ def test_narrow_precisions_stay_close_and_ignore_chunks_and_threads(tiny, name, 
         pytest.param("qwen-coder", marks=pytest.mark.full),
     ],
 )
-def test_quality_gate(source):
+def test_quality_gate(source, monkeypatch):
+    monkeypatch.delenv("TABSTOP_THREADS")  # as users run it
     source = source if "/" in source else models.standin(source)
     exact = None
     for precision, most_divergence, least_agreement in (("float16", 1e-5, 0.995), ("int8", 3e-3, 0.97)):
         with LLM.from_pretrained(source, precision=precision) as llm:
             ids = llm.tokenizer.encode(Path(argparse.__file__).read_text()[9000:14000])[:700]
-            ours = all_logits(llm.backend, ids).double().log_softmax(-1)
+            ours = all_logits(llm.backend, ids)
         if exact is None:
-            exact = checkpoints.reference(source)(torch.tensor([ids])).logits[0].double().log_softmax(-1)
-        divergence = float((exact.exp() * (exact - ours)).sum(-1).mean())
+            exact = checkpoints.reference(source)(torch.tensor([ids])).logits[0]
+        divergence = statistics.fmean(map(divergence_from, exact, ours))  # by rows, which stay in the processor's cache
         agreement = float((exact.argmax(-1) == ours.argmax(-1)).float().mean())
         print(f"{source} at {precision}: mean KL {divergence:.1e}, same top token {agreement:.1%}")
         assert len(ids) == 700

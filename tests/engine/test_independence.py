@@ -21,12 +21,29 @@ def outcome(choices):
     return [(choice.text, choice.tokens, choice.finish_reason) for choice in choices]
 
 
+def once_for_each_request(run):
+    """Hypothesis varies one part of an example at a time, so many visits come again."""
+    known = {}
+
+    def expected(visit):
+        if (request := repr((visit["ids"], traffic.unaided(visit)))) not in known:
+            known[request] = outcome(run(visit))
+        return known[request]
+
+    return expected
+
+
+@once_for_each_request
+def scripted_alone(visit):
+    with scripted(pages=0) as quiet:
+        return quiet.run(visit["ids"], **traffic.unaided(visit))
+
+
 def assert_each_reply_is_as_if_alone(crowded, visits):
     results = traffic.play(crowded, visits)
     traffic.assert_nothing_is_held(crowded.engine.scheduler)
-    with scripted(pages=0) as quiet:
-        for visit, choices in zip(visits, results, strict=True):
-            assert choices is None or outcome(choices) == outcome(quiet.run(visit["ids"], **traffic.unaided(visit)))
+    for visit, choices in zip(visits, results, strict=True):
+        assert choices is None or outcome(choices) == scripted_alone(visit)
 
 
 @pytest.mark.parametrize(
@@ -73,11 +90,8 @@ def test_on_a_scripted_hybrid(pages, states, visits, step_tokens, ahead):
 )
 def test_with_scripted_sliding_layers(pages, spare, visits, step_tokens, window, ahead):
     sizes = {"pages": pages, "window": window, "spare_window_pages": spare, "step_tokens": step_tokens}
-    with scripted(**sizes, is_asynchronous=ahead) as crowded, scripted(pages=0) as quiet:
-        results = traffic.play(crowded, visits)
-        traffic.assert_nothing_is_held(crowded.engine.scheduler)
-        for visit, choices in zip(visits, results, strict=True):
-            assert choices is None or outcome(choices) == outcome(quiet.run(visit["ids"], **traffic.unaided(visit)))
+    with scripted(**sizes, is_asynchronous=ahead) as crowded:
+        assert_each_reply_is_as_if_alone(crowded, visits)
 
 
 _LAYOUTS = st.sampled_from([{}, {"states": 2}, {"states": 7}, {"window": 6}])
@@ -178,6 +192,7 @@ def native_pair(request, tiny, tmp_path_factory):
         if crowded.backend.window_page_count:
             crowded.backend.page_count, crowded.backend.window_page_count = 40, crowded.backend.window_pages_in_step
         drivers = Driver(crowded.backend, crowded.tokenizer), Driver(quiet.backend, quiet.tokenizer)
+        drivers[1].alone = once_for_each_request(lambda visit: traffic.alone(drivers[1], visit, next(SALTS)))
         yield drivers
         for driver in drivers:
             driver.engine.close()
@@ -205,7 +220,7 @@ def test_bit_for_bit_on_the_native_backend(native_pair, visits, step_tokens, ahe
     traffic.assert_nothing_is_held(crowded.engine.scheduler)
     assert not crowded.engine._suspects
     for visit, choices in zip(visits, results, strict=True):
-        assert choices is None or outcome(choices) == outcome(traffic.alone(quiet, visit, next(SALTS)))
+        assert choices is None or outcome(choices) == quiet.alone(visit)
 
 
 def test_bit_for_bit_with_a_prediction_that_is_nearly_right(native_pair):

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import itertools
-import time
 from pathlib import Path
 
 import attrs
@@ -35,6 +34,7 @@ def model(gpt2, tmp_path_factory):
 def serve(model, folder):
     with LLM.from_pretrained(model, repository=str(folder), editor_context=1000) as llm, serving(llm) as client:
         llm.generate("a", suffix="", max_tokens=1)  # in Python, a request waits until the folder has been read
+        client.llm = llm
         yield client
 
 
@@ -117,16 +117,10 @@ def test_the_server_searches_at_the_cursor_and_typing_keeps_the_cache(real):
     def press(line, **fields):
         return real.ok("/infill", input_prefix="".join(lines[:line]), input_suffix=below, **ASKED | fields)
 
-    def is_at_rest():
-        """Idle prefill has ended once this process uses next to no processor time."""
-        before = time.process_time()
-        time.sleep(0.2)
-        return time.process_time() - before < 0.005
-
-    replies = []
+    replies, engine = [], real.llm._loaded.engine
     for line in range(at, at + 15):
         replies.append(press(line))
-        wait_until(is_at_rest)
+        wait_until(lambda: not (engine._jobs or engine._arrivals or engine._idle_prefill))
     assert all(each["passages"] and each["tokens_evaluated"] <= 1000 for each in replies)
     changed = [now for last, now in itertools.pairwise(replies) if now["passages"] != last["passages"]]
     assert len(changed) >= 5
