@@ -88,7 +88,7 @@ class FolderReader:
                 if folder == self.root or folder in self._listings:
                     self._read_folder(folder, is_deep, rules)
             self._drop_ignored_buffers(rules)
-        self._outer_rules = stamps(rules.outer_files) | ({} if is_deep else self._outer_rules)
+        self._outer_rules = rules.outer_stamps | ({} if is_deep else self._outer_rules)
         self._index.publish()
 
     def _drop_ignored_buffers(self, rules: IgnoreRules) -> None:

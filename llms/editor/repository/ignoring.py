@@ -26,8 +26,8 @@ class IgnoreRules:
     def __init__(self, root: Path, warn: Callable[[str], None]) -> None:
         self._root, self._warn, self._exits = root, warn, contextlib.ExitStack()
         self._trees: dict[Path, _WorkTree] = {}
-        self.outer_files: set[Path] = set()
-        """Files of rules that may count, other than the .gitignore files under `root`."""
+        self.outer_stamps: dict[Path, object] = {}
+        """Of the files of rules, other than the .gitignore files under `root`, from before git first read each."""
 
     def __enter__(self) -> Self:
         return self
@@ -55,9 +55,10 @@ class IgnoreRules:
 
     def _outermost(self) -> "_WorkTree":
         root = self._root
+        above = stamps(each / ".gitignore" for each in root.parents)
         tree = next(filter(None, map(self._work_tree_at, (root, *root.parents))), None)
         if tree and (tree.top == root or not tree.ignores(root)):
-            self.outer_files |= {each / ".gitignore" for each in root.parents if each.is_relative_to(tree.top)}
+            self.outer_stamps |= {file: above[file] for file in above if file.is_relative_to(tree.top)}
             return tree
         empty = Path(self._exits.enter_context(tempfile.TemporaryDirectory(prefix="tabstop-git-")))
         _ask(empty, "init", "--bare", "--quiet", "--template=")
@@ -69,8 +70,9 @@ class IgnoreRules:
 
     def _open(self, top: Path, git_folder: Path) -> "_WorkTree":
         default = Path(os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config"), "git", "ignore")
-        self.outer_files.add(top / (_ask(git_folder, "config", "--path", "core.excludesFile") or default))
-        self.outer_files.add(top / _ask(git_folder, "rev-parse", "--git-path", "info/exclude"))
+        of_user = top / (_ask(git_folder, "config", "--path", "core.excludesFile") or default)
+        of_clone = top / _ask(git_folder, "rev-parse", "--git-path", "info/exclude")
+        self.outer_stamps = stamps((of_user, of_clone)) | self.outer_stamps
         self._exits.callback((tree := _WorkTree(top, git_folder, self._warn)).close)
         return tree
 
@@ -93,7 +95,7 @@ class IgnoredFiles:
         if has_git():
             with IgnoreRules(root, warn) as rules:
                 self._reason = "git ignores it" if rules.ignores(path) else None
-            rule_stamps |= stamps(rules.outer_files)
+            rule_stamps |= rules.outer_stamps
         else:
             self._reason = "git, which says what to leave out, is not installed" if any(rule_stamps.values()) else None
         self._question, self._rule_stamps, self._expiry = (root, path), rule_stamps, time.monotonic() + _ANSWER_SECONDS

@@ -73,6 +73,19 @@ def test_gits_other_lists_count_too_and_no_program_of_its_config_runs(read, tmp_
     assert not (tmp_path / "ran").exists()
 
 
+def test_a_rule_that_is_saved_while_git_answers_counts(tmp_path, monkeypatch):
+    extras.run("git", "init", "--quiet", root := write_files(tmp_path, {"a.py": SHAPES}))
+    ignores, files = ignoring.IgnoreRules.ignores, ignoring.IgnoredFiles()
+
+    def answer_and_then_save(rules, path):
+        answer = ignores(rules, path)
+        write_files(root, {".git/info/exclude": "a.py\n"})
+        return answer
+
+    monkeypatch.setattr(ignoring.IgnoreRules, "ignores", answer_and_then_save)
+    assert [files.why_ignored(root, root / "a.py", pytest.fail) for _ in range(2)] == [None, "git ignores it"]
+
+
 def test_git_is_asked_about_an_open_file_again_only_when_a_rule_changes(tmp_path, monkeypatch):
     def counted(*arguments, original=ignoring.IgnoreRules):
         asked.append(arguments)
