@@ -26,8 +26,9 @@ extension: dist/tabstop.vsix
 test: setup
 	$(PYTEST) -m "not full" $(ARGS)
 
+# The files keep conftest.py's order, in which those that share a server follow each other.
 test-full: setup extras extension $(if $(TEST_LLAMA_CPP),.venv/has-bench)
-	$(PYTEST) $(ARGS)
+	$(PYTEST) --no-loadscope-reorder $(ARGS)
 
 # Without micromamba it installs the rest. A test that lacks its program fails, and names it.
 extras: .venv-extras/has-python .venv-extras/has-npm $(CONDA_EXTRAS)

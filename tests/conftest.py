@@ -35,6 +35,12 @@ GPT2 = "openai-community/gpt2"
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
+def pytest_collection_modifyitems(items):
+    """Starts with the longest files, so that neither worker is left alone with one at the end."""
+    longest = ("tests/vscode/", "tests/store/", "tests/serving/", "tests/test_")
+    items.sort(key=lambda item: not item.nodeid.startswith(longest))
+
+
 def pytest_collection_finish():
     gc.freeze()  # so that no collection walks the objects of torch and transformers again
 

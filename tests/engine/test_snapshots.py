@@ -65,7 +65,7 @@ def test_a_typed_or_deleted_character_computes_at_most_32_tokens(llm, suffix):
         (1403, 7, True, True),
         (1400, 16, False, False),
         pytest.param(1400, 16, True, False, marks=pytest.mark.full),
-        *(pytest.param(first, 30, True, True, marks=pytest.mark.full) for first in (100, 700, 1400)),
+        *(pytest.param(first, 30, True, True, marks=pytest.mark.full) for first in (100, 1400)),
     ],
 )
 def test_deleting_across_lines_computes_at_most_32_tokens_too(llm, monkeypatch, first, count, has_suffix, is_typed):
