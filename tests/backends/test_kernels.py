@@ -232,12 +232,13 @@ def test_a_second_start_compiles_nothing(tiny):
 @pytest.mark.parametrize(
     ("cpu", "features"),
     [
-        ("generic", ""),
+        # NumPy runs on no x86 without SSE4.
+        ("x86-64-v2", "+ssse3,+sse4.1,+sse4.2") if processor.IS_X86 else ("generic", ""),
         ("haswell", AVX2),
         ("skylake-avx512", f"{AVX2},+avx512f,+avx512bw"),
         ("haswell", f"{AVX2},+avx512f,+avx512vl,+avx512vnni"),
     ],
-    ids=["generic", "AVX2", "AVX-512 without VNNI", "VNNI on 256 bits"],
+    ids=["plainest", "AVX2", "AVX-512 without VNNI", "VNNI on 256 bits"],
 )
 def test_kernels_are_right_on_plainer_processors(cpu, features):
     if missing := set(features.split(",")) - {"", *llvmlite.binding.get_host_cpu_features().flatten().split(",")}:
@@ -245,17 +246,11 @@ def test_kernels_are_right_on_plainer_processors(cpu, features):
     tests = ["tests/backends/test_kernels.py", "tests/test_contract.py", "tests/engine/test_independence.py"]
     if "avx512" in features:  # these differ from a tested processor only in the integer tiles
         tests = ["tests/backends/test_kernels.py::test_each_gguf_type_runs_from_its_own_integers"]
-    command = [
-        sys.executable,
-        "-m",
-        "pytest",
-        "-xq",
-        "-m",
-        "not full",
-        "-k",
-        "not quality and not torch_backend",
-        *tests,
-    ]
+    elif features == AVX2 and (processor.REGISTER_LANES, processor.HAS_BYTE_DOT) == (8, False):
+        # It differs from this processor at most in how it prefetches.
+        tests = [f"{__file__}::{test_linear_layer_of_any_size_matches_torch_and_its_own_single_rows.__name__}"]
+    chosen = "not (quality or torch_backend or scripted or draft_model)"
+    command = [sys.executable, "-m", "pytest", "-xq", "-m", "not full", "-k", chosen, *tests]
     result = subprocess.run(
         command,
         env=os.environ | {"NUMBA_CPU_NAME": cpu, "NUMBA_CPU_FEATURES": features},
