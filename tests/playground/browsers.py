@@ -31,8 +31,8 @@ def expect(locator):
 
 
 @contextlib.contextmanager
-def chromium():
-    program = extras.program("chromium")
+def chromium(build="chromium"):
+    program = extras.program(build)
     with playwright().sync_playwright() as driver:
         yield driver.chromium.launch(executable_path=program, args=["--disable-quic"])
 

@@ -22,7 +22,8 @@ family = "tests.playground.script:Scripted"
 @pytest.fixture(scope="package")
 def chromium():
     # Playwright keeps an event loop running in this thread, so it must end before other folders' tests begin.
-    with browsers.chromium() as browser:
+    # The headless shell spares each test the building of a window around its page.
+    with browsers.chromium("chromium-headless-shell") as browser:
         yield browser
 
 
@@ -44,7 +45,8 @@ def folder(tmp_path_factory):
 @pytest.fixture(scope="package")
 def serve(folder):
     def serve(*flags, **variables):
-        env = {"PLAYGROUND_SCRIPT": str(folder / "script.json"), **variables}
+        # It has a store of its own, since the shared one is emptied after each file of tests.
+        env = {"PLAYGROUND_SCRIPT": str(folder / "script.json"), "BENTOML_HOME": str(folder / "home"), **variables}
         return servers.tabstop("--config", folder / "models.toml", *flags, env=env)
 
     return serve
