@@ -160,6 +160,17 @@ def test_a_bento_from_a_checkout_holds_the_product_and_a_users_family_but_no_str
 
 
 @pytest.mark.full
+@pytest.mark.parametrize("is_stored", [True, False], ids=["a stored model", "mtp"])
+def test_bentoml_build_takes_a_draft_model(source, tiny, tmp_path, is_stored):
+    building = {"cwd": source, "env": os.environ | {"BENTOML_HOME": str(tmp_path), "PYTHONPATH": str(source)}}
+    tag = extras.run(sys.executable, "-m", "llms.cli", "import", tiny("qwen2"), **building).strip()
+    argument = f"draft_model={tag if is_stored else 'mtp'}"
+    extras.run(sys.executable, "-m", "bentoml", "build", "--arg", argument, **building)
+    described = extras.run(sys.executable, "-m", "bentoml", "get", "tabstop:latest", "-o", "json", **building)
+    assert [each["tag"] for each in json.loads(described)["services"][0]["models"]] == [tag] * is_stored
+
+
+@pytest.mark.full
 def test_a_bento_holds_its_model_and_serves_offline_in_an_empty_home(from_wheel, elsewhere, tmp_path):
     building = {"cwd": elsewhere, "env": os.environ | SECRETS | {"BENTOML_HOME": str(tmp_path / "first")}}
     bentoml = [from_wheel / "python", "-P", "-m", "bentoml"]
