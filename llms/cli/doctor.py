@@ -98,7 +98,8 @@ def _check_model(model: Mapping[str, Any]) -> Check:
     name = model["id"]
     if name == FALLBACK_MODEL:
         finding = f"{name} is not a code model, and cannot see the suffix, the text after the cursor."
-        return Check("model", finding, f"Run `tabstop import {DEFAULT_MODEL}` while online, and restart the server.")
+        advice = f"Run `tabstop import {DEFAULT_MODEL}` while online, and restart the server with that model."
+        return Check("model", finding, advice)
     if not model["fill_in_the_middle"]:
         advice = f"Serve a code model first, such as {DEFAULT_MODEL}. If this is one, name its --fim-format."
         return Check("model", f"{name} cannot see the suffix, the text after the cursor.", advice)
