@@ -318,7 +318,7 @@ def dequantised_by_transformers(file):
         (SMOLLM2, "Q5_K_M", "Q5_K Q5_1 Q6_K Q8_0"),
         (SMOLLM2, "Q8_0", "Q8_0"),
         (SMOLLM2, "IQ4_XS", "IQ4_XS IQ4_NL"),
-        (GPT2, "Q4_K_M", "Q4_K Q5_K Q6_K"),
+        (GPT2, "Q4_K_M", "Q4_K Q6_K"),
         (GPT2, "IQ4_XS", "IQ4_XS"),
         (GPT2, "Q3_K_M", "Q3_K"),
         (GPT2, "Q2_K", "Q2_K"),
