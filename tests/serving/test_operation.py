@@ -9,9 +9,11 @@ import subprocess
 import sys
 import time
 
+import attrs
 import httpx
 import pytest
 
+from configs.generation import GenerationOptions
 from llms.serving import supervisor
 from tests.conftest import GPT2
 from tests.support import PROJECT, extras, servers
@@ -186,12 +188,26 @@ def test_killing_a_replica_fails_only_its_own_open_requests(cluster):
     assert [stream.result() for stream in streams].count(False) == doomed
 
 
+def without_generation_options(schema):
+    if schema.get("type") == "object" and (fields := schema.get("properties")):
+        options = attrs.fields_dict(GenerationOptions).keys() - schema.get("required", [])
+        schema["properties"] = {key: each for key, each in fields.items() if each.get("x-alias-of", key) not in options}
+    return schema
+
+
 @pytest.mark.full
 def test_schemathesis_finds_no_500(tiny, tmp_path):
+    """Every route gets random generation options. One class reads them, so only one route gets each edge of each."""
     program = extras.program("schemathesis")
     with servers.tabstop(tiny("qwen2")) as server:
+        whole = httpx.get(f"{server.url}/openapi.json")
+        edges = whole.json(object_hook=without_generation_options)
+        edges["paths"]["/v1/completions"] = whole.json()["paths"]["/v1/completions"]
+        (tmp_path / "edges.json").write_text(json.dumps(edges))
         checks = ("--checks", "not_a_server_error", "--max-examples", 40, "--seed", 1, "--request-timeout", 60)
-        print(extras.run(program, "run", f"{server.url}/openapi.json", *checks, cwd=tmp_path)[-600:])
+        for schema, phase in ((whole.url, "examples,fuzzing,stateful"), ("edges.json", "coverage")):
+            report = extras.run(program, "run", schema, "--url", server.url, "--phases", phase, *checks, cwd=tmp_path)
+            print(report[-600:])
         assert "Traceback" not in server.log
         assert " failed: " not in server.log
 
