@@ -5,6 +5,7 @@ import importlib
 import importlib.metadata
 import inspect
 import pkgutil
+import sys
 from typing import Any
 
 from configs.errors import InvalidValueError, ModelError
@@ -27,7 +28,7 @@ def built_in() -> tuple[Any, ...]:
 
 def all_families() -> list[Any]:
     """Every family, in the order in which they may claim a checkpoint: plugins first, a subclass before its base."""
-    plugins = [_load(point.value) for point in importlib.metadata.entry_points(group=ENTRY_POINT)]
+    plugins = [_load(name) for name in _plugin_names(tuple(sys.path))]
     return plugins + sorted(built_in(), key=lambda family: (family.is_fallback, -len(family.__mro__)))
 
 
@@ -44,6 +45,12 @@ def by_name(name: str) -> Any:
 
 def hub_id(alias: str) -> str | None:
     return next((family.config.models[alias] for family in all_families() if alias in family.config.models), None)
+
+
+@functools.cache
+def _plugin_names(_import_path: tuple[str, ...]) -> tuple[str, ...]:
+    """Finding them reads the metadata of every installed package, so it is done once for an import path."""
+    return tuple(point.value for point in importlib.metadata.entry_points(group=ENTRY_POINT))
 
 
 def _load(path: str) -> Any:
