@@ -19,6 +19,8 @@ _VARIABLES = re.compile(
     r"|^\s*(?:[\w<>\[\]]+ \*?)?(\w+(?:, \w+)*)(?: :?= |: \S)"
 )
 _PARAMETER = re.compile(r"(?:[(,]|^)\s*[*&]*(\w+)|(?<=[\w>\]] )(\w+)[,)]")
+# Strings and comments. After an operand, `//` may be Python's division.
+_PROSE = re.compile(r"""("[^"]*"|'[^']*'|`[^`]*`)|(?:(?<!\S)# |(?:^|[;,{}])\s*//).*""")
 
 
 def indent_of(line: str) -> str:
@@ -27,6 +29,13 @@ def indent_of(line: str) -> str:
 
 def names_defined_by(line: str) -> set[str]:
     return set.union(*_definitions(line, ""))
+
+
+def names_used_by(line: str) -> set[str]:
+    """The line's words, without those of its comment and its plain strings."""
+    # A string with a brace or a dollar sign may hold code.
+    code = _PROSE.sub(lambda found: found[0] if re.search("[{$]", found[1] or "") else " ", line)
+    return set(WORD.findall(code))
 
 
 @functools.lru_cache(maxsize=4096)

@@ -14,7 +14,7 @@ from rapidfuzz import fuzz, process
 
 from llms.lsp.document import Document
 from llms.lsp.next_edits.history import Edit, Hunk
-from llms.lsp.next_edits.outline import IMPORT, WORD, Outline, names_defined_by
+from llms.lsp.next_edits.outline import IMPORT, WORD, Outline, indent_of, names_defined_by, names_used_by
 from llms.lsp.next_edits.rules import LEAST_LIKENESS, BlockRule, Example, Kind, LineRule, Rule, UseRule, rules_of
 
 _MOST_RULES, _MOST_HUNKS_OF_AN_EDIT = 300, 20
@@ -24,44 +24,47 @@ _MOST_USES_IN_ANOTHER_FILE, _MOST_WORDS_OF_A_BARE_USE = 5, 3
 
 # Log-odds that a repeat is right, fitted to replayed commits. docs/evaluation.md has the method.
 _BASE_WEIGHTS = {
-    Kind.DELETED_LINES: -3.6,
-    Kind.DELETED_USE: -3.4,
-    Kind.INSERTED_LINES: -4.1,
-    Kind.OTHER_CASE: -4.3,
-    Kind.RENAME: -3.3,
-    Kind.REPLACED_LINES: -3.0,
-    Kind.SUBSTITUTION: -4.0,
-    Kind.TEMPLATE: -4.6,
+    Kind.DELETED_LINES: -2.3,
+    Kind.DELETED_USE: -1.3,
+    Kind.INSERTED_LINES: -4.2,
+    Kind.OTHER_CASE: -3.6,
+    Kind.RENAME: -3.1,
+    Kind.REPLACED_LINES: -3.4,
+    Kind.SUBSTITUTION: -3.9,
+    Kind.TEMPLATE: -4.5,
 }
 _WEIGHTS = {
-    "surroundings_similarity": 2.9,
-    "deletes_a_bare_use": 1.5,
-    "line_similarity": 1.4,
-    "log_kinds": 1.3,
-    "is_whole": 0.9,
-    "removes_an_undefined_name": 0.8,
-    "log_edits": 0.7,
-    "log_places_in_other_file": 0.7,
-    "removes_a_word": 0.7,
-    "has_companions": 0.6,
-    "log_deleted_lines": 0.6,
+    "surroundings_similarity": 3.0,
+    "deletes_a_bare_use": 1.6,
+    "log_kinds": 1.6,
+    "changes_the_same_words": 0.8,
+    "deletes_an_undefined_name": 0.8,
+    "log_places_in_other_file": 0.8,
+    "result_is_in_the_file": 0.7,
+    "log_times_added": 0.6,
+    "is_whole": 0.5,
+    "log_length_of_removed_word": 0.5,
+    "log_deleted_lines": 0.4,
+    "has_the_same_indent": 0.3,
+    "log_edited_files_if_in_another": 0.3,
+    "log_edits": 0.3,
     "was_repeating": 0.3,
-    "log_age": -0.1,
-    "log_uses_of_removed_word": -0.2,
+    "log_age": -0.2,
     "log_places": -0.3,
-    "log_rivals": -0.4,
-    "log_skipped_analogies": -0.4,
-    "adds_a_word": -0.6,
-    "misses_a_companion": -0.6,
-    "unbalances_brackets": -0.7,
-    "defines_a_name_again": -0.8,
+    "log_rivals": -0.3,
+    "log_uses_of_removed_word": -0.3,
+    "keeps_a_removed_word": -0.5,
+    "is_in_another_file": -0.8,
+    "deletes_a_mention": -0.9,
     "has_skipped": -0.9,
-    "adds_an_unknown_word_here": -1.2,
-    "is_in_another_file": -1.2,
-    "is_import": -1.4,
-    "was_just_written": -1.4,
-    "grows_differently": -1.6,
-    "is_analogy": -1.8,
+    "adds_a_word": -1.1,
+    "defines_a_name_again": -1.1,
+    "is_import": -1.1,
+    "unbalances_brackets": -1.1,
+    "was_just_written": -1.2,
+    "deletes_in_another_file": -1.3,
+    "is_analogy": -1.3,
+    "grows_differently": -1.4,
     "is_behind": -1.5,  # set by hand, since a replay never goes back
 }
 # A use of a renamed definition is broken until it follows, however unlike its line is. Set by hand.
@@ -134,16 +137,15 @@ def find_repeats(edits: Sequence[Edit], texts: Mapping[Document, str], current: 
             support[place] += used
         exact = [place for place in places if not _is_analogy(rule, place[1])]
         broken = list(itertools.islice(search.broken_uses(used, places), _PLACES_OF_A_RULE))
-        shared, example = search.evidence_for_rule(used, places, exact), used[0].example
+        shared, example = search.evidence_for_rule(used, exact), used[0].example
         for document, found in dict.fromkeys(broken + exact[:_PLACES_OF_A_RULE] + places[:_PLACES_OF_A_RULE]):
-            hunk, missed = found, False
+            hunk = found
             for companion in example.companions:
-                new = (companion.applied_to(hunk.new[0]),)
-                hunk, missed = attrs.evolve(hunk, new=new), missed or new == hunk.new
+                hunk = attrs.evolve(hunk, new=(companion.applied_to(hunk.new[0]),))
             if hunk.old != hunk.new:
                 support[document, hunk] += used
                 evidence = shared | search.evidence_for_place(used, document, hunk)
-                evidence.update(misses_a_companion=missed, mends_a_broken_use=(document, found) in broken)
+                evidence["mends_a_broken_use"] = (document, found) in broken
                 repeats.append(Repeat(document, hunk, rule.kind, example, evidence))
     rivals = collections.Counter((document, hunk.line) for document, hunk in support)
     close = {(each.document, each.hunk.line) for each in repeats if _is_close_copy(each)}
@@ -186,6 +188,8 @@ class _Search:
         hunks = [hunk for edit in edits for hunk in edit.hunks]
         self._written = {each.strip() for hunk in hunks for each in hunk.new}
         self._undefined = {name for hunk in hunks for name in _defined_in(hunk.old) - _defined_in(hunk.new)}
+        self._times_removed = collections.Counter(word for hunk in hunks for word in _changed_words(hunk)[0])
+        self._times_added = collections.Counter(word for hunk in hunks for word in _changed_words(hunk)[1])
 
     def places_of(self, used: Sequence[_Use]) -> list[_Place]:
         """Where the rule applies, the nearest first."""
@@ -215,27 +219,22 @@ class _Search:
                 # A short name in another file is too often some other thing's.
                 is_use = IMPORT.match(hunk.old[0]) or (is_undefined and _COMPOUND_NAME.search(old))
                 is_broken = bool(is_use) and not use.renames_a_local and not IMPORT.match(use.example.old)
-            if is_broken:
+            if is_broken and old in names_used_by(hunk.old[0]):
                 yield document, hunk
 
-    def evidence_for_rule(
-        self, used: Sequence[_Use], places: Sequence[_Place], exact: Sequence[_Place]
-    ) -> dict[str, float]:
-        is_whole, skipped = any(each.example.is_whole for each in used), self._count_skipped(used, exact)
+    def evidence_for_rule(self, used: Sequence[_Use], exact: Sequence[_Place]) -> dict[str, float]:
         return {
-            "is_whole": is_whole,
-            "has_companions": bool(used[0].example.companions) and not is_whole,
+            "is_whole": any(each.example.is_whole for each in used),
             "log_age": math.log1p(self._ages[used[0].edit]),
             "log_places": math.log1p(len(exact)),
-            "has_skipped": skipped > 0,
-            "log_skipped_analogies": math.log1p(self._count_skipped(used, places) - skipped),
+            "has_skipped": self._has_skipped(used, exact),
         }
 
-    def _count_skipped(self, used: Sequence[_Use], places: Sequence[_Place]) -> int:
-        """How many of the places the user has moved past since first making the change."""
+    def _has_skipped(self, used: Sequence[_Use], places: Sequence[_Place]) -> bool:
+        """Whether the user has moved past one of the places since first making the change."""
         first = used[-1].edit
         start = min(each.hunk.line for each in used if each.edit.document is first.document)
-        return sum(
+        return any(
             self._ages_of_files.get(document, math.inf) <= self._ages[first]
             and (document is not first.document or hunk.line > start)
             and self._is_behind(document, hunk)
@@ -249,40 +248,61 @@ class _Search:
     def evidence_for_place(self, used: Sequence[_Use], document: Document, hunk: Hunk) -> dict[str, float]:
         file, rule, example = self._files[document], used[0].rule, used[0].example
         old, new = "\n".join(hunk.old).strip(), "\n".join(hunk.new).strip()
-        old_words, new_words = set(WORD.findall(old)), set(WORD.findall(new))
-        removed, added = old_words - new_words, new_words - old_words
+        old_words, (removed, added) = set(WORD.findall(old)), _changed_words(hunk)
+        example_change = Hunk(0, (example.old,), (example.new,))
         growth, around = len(example.new.strip()) - len(example.old.strip()), _surroundings(file.lines, hunk)
         is_defined = functools.partial(file.outline.is_defined, number=hunk.line)
+        deletes_a_use = isinstance(rule, UseRule)
         is_here, redefined = document is self._current, _defined_in(hunk.new) - _defined_in(hunk.old)
         # A rename that began at a use has to go back for the definition.
         renames_a_definition = rule.kind is Kind.RENAME and rule.needle in names_defined_by(hunk.old[0])
         return {
             "is_analogy": _is_analogy(rule, hunk),
             "is_in_another_file": not is_here,
+            "log_edited_files_if_in_another": 0 if is_here else math.log(len(self._ages_of_files)),
             "is_behind": self._is_behind(document, hunk) and not renames_a_definition,
             "is_import": bool(IMPORT.match(old)),
             "was_just_written": any(each.strip() in self._written for each in hunk.old if WORD.search(each)),
             "line_similarity": max(fuzz.ratio(each.example.old.strip(), old) for each in used) / 100,
             "surroundings_similarity": max(fuzz.ratio(each.surroundings, around) for each in used) / 100,
-            "adds_a_word": bool(added),
-            "adds_an_unknown_word_here": is_here and any(not file.words[each] for each in added),
-            "defines_a_name_again": any(map(is_defined, redefined & added)),
-            "removes_a_word": bool(removed),
-            "removes_an_undefined_name": bool(hunk.new) and not all(map(is_defined, removed & self._undefined)),
-            "log_uses_of_removed_word": math.log(min((file.words[each] for each in removed), default=1)),
-            "deletes_a_bare_use": isinstance(rule, UseRule) and len(old_words) <= _MOST_WORDS_OF_A_BARE_USE,
-            "log_deleted_lines": 0 if hunk.new else math.log(len(hunk.old)),
+            "has_the_same_indent": indent_of(hunk.old[0]) == indent_of(example.old),
+            "changes_the_same_words": (removed, added) == _changed_words(example_change),
             "grows_differently": len(hunk.new) == 1 and len(new) - len(old) != growth,
-            "unbalances_brackets": _open_brackets(old) != _open_brackets(new),
+            "unbalances_brackets": _opened_brackets(hunk) != _opened_brackets(example_change),
+            "result_is_in_the_file": new not in old and new in file.text,
+            "adds_a_word": bool(added),
+            "log_times_added": math.log1p(min((self._times_added[each] for each in added), default=0)),
+            "defines_a_name_again": any(map(is_defined, redefined & added)),
+            "keeps_a_removed_word": any(
+                self._times_removed[each] > self._times_added[each] for each in old_words - removed
+            ),
+            "log_uses_of_removed_word": math.log(min((file.words[each] for each in removed), default=1)),
+            "log_length_of_removed_word": math.log1p(max(map(len, removed), default=0)) if hunk.new else 0,
+            "log_deleted_lines": 0 if hunk.new else math.log(len(hunk.old)),
+            "deletes_in_another_file": not hunk.new and not is_here,
+            "deletes_an_undefined_name": rule.kind is Kind.DELETED_LINES and bool(removed & self._undefined),
+            "deletes_a_bare_use": deletes_a_use and len(old_words) <= _MOST_WORDS_OF_A_BARE_USE,
+            "deletes_a_mention": deletes_a_use and rule.needle not in names_used_by(hunk.old[0]),
         }
+
+
+@functools.lru_cache(maxsize=1024)
+def _changed_words(hunk: Hunk) -> tuple[set[str], set[str]]:
+    """The words that the change removes, and those that it adds."""
+    old, new = (set(WORD.findall("\n".join(side))) for side in (hunk.old, hunk.new))
+    return old - new, new - old
 
 
 def _defined_in(lines: Sequence[str]) -> set[str]:
     return {name for line in lines[:_MOST_SEARCHED_LINES] for name in names_defined_by(line)}
 
 
-def _open_brackets(text: str) -> int:
-    return sum(map(text.count, "([{")) - sum(map(text.count, ")]}"))
+def _opened_brackets(hunk: Hunk) -> list[int]:
+    """For each kind of bracket, how many more the change leaves open."""
+    old, new = "".join(hunk.old), "".join(hunk.new)
+    return [
+        new.count(left) - new.count(right) - old.count(left) + old.count(right) for left, right in ("()", "[]", "{}")
+    ]
 
 
 def _is_close_copy(repeat: Repeat) -> bool:
@@ -300,7 +320,7 @@ def _surroundings(lines: Sequence[str], hunk: Hunk) -> str:
 
 class _File:
     def __init__(self, text: str) -> None:
-        self._text, self.lines, self.words = text, text.split("\n"), collections.Counter(WORD.findall(text))
+        self.text, self.lines, self.words = text, text.split("\n"), collections.Counter(WORD.findall(text))
         self._ends = list(itertools.accumulate(len(line) + 1 for line in self.lines))
         self._stripped = [line.strip() for line in self.lines]
         self.outline = Outline(self.lines)
@@ -321,7 +341,7 @@ class _File:
 
     def _lines_with(self, needle: str) -> Iterator[int]:
         offset = 0
-        while (offset := self._text.find(needle, offset)) >= 0:
+        while (offset := self.text.find(needle, offset)) >= 0:
             yield (number := bisect.bisect_right(self._ends, offset))
             offset = self._ends[number]
 

@@ -114,12 +114,15 @@ def _by_analogy(before: str, after: str, other: str) -> str | None:
     old, new = ([names.get(token, token) for token in side] for side in (old, new))
     differences = hunks_between(old, tokens)
     for change in reversed(hunks_between(old, new)):
+        if change in differences:  # the other text has this part of the change already
+            continue
         start, end = change.line, change.line + len(change.old)
         if any(start < each.line + len(each.old) and each.line < end for each in differences):
             return None
         start += sum(len(each.new) - len(each.old) for each in differences if each.line + len(each.old) <= start)
         tokens[start : start + len(change.old)] = change.new
-    return "".join(tokens).strip("\0")
+    merged = "".join(tokens).strip("\0")
+    return merged if merged != other else None
 
 
 @attrs.frozen

@@ -151,6 +151,17 @@ def test_a_renamed_definition_is_followed_by_its_own_uses_however_unlike_their_l
     assert session.accept_all() == [text.replace("@", "amount") for text in texts]
 
 
+def test_a_renamed_definition_leaves_the_same_word_in_prose_alone():
+    lines = (
+        "def total(items):\n    @ = 0",
+        "    log('no count was given')  # a count of zero",
+        '    return f"{@} in all"\n',
+    )
+    session = Session(FAR.join(lines).replace("@", "count"), approval=0)
+    session.type("count", "amount")
+    assert session.accept_all() == [FAR.join(lines).replace("@", "amount")]
+
+
 def test_a_statement_goes_once_the_definition_that_it_uses_is_deleted():
     kept = "import json\n{}\ndef load(path):\n{}    return json.load(path)\n"
     session = Session(kept.format("from checks import verify\n", "    verify(path)\n"))
@@ -185,6 +196,12 @@ ANALOGIES = {
         ["def test_put() -> None:"],
     ),
     "a line with no name": (["):"], [") -> None:"], ["    ):"], ["    ) -> None:"]),
+    "a line with part of the change": (
+        ["app.get('/users', function(req, res, next){"],
+        ["app.get('/users', function (req, res) {"],
+        ["app.get('/posts', function (req, res, next){"],
+        ["app.get('/posts', function (req, res) {"],
+    ),
     "a line that differs just there": (
         ["wait(job, seconds=1)"],
         ["wait(job, seconds=2)"],
