@@ -38,6 +38,18 @@ def hunks_between(before: Sequence[str], after: Sequence[str]) -> list[Hunk]:
     return hunks
 
 
+def moved_lines(span: range, before: Sequence[str], after: Sequence[str]) -> range:
+    """Where a run of lines is after a change, with whatever has replaced some of them."""
+    start, stop = span.start, span.stop
+    for hunk in hunks_between(before, after):
+        growth = len(hunk.new) - len(hunk.old)
+        if hunk.line < span.start:
+            start += growth if hunk.line + len(hunk.old) <= span.start else hunk.line - span.start
+        if hunk.line < span.stop:
+            stop += len(hunk.new) - min(len(hunk.old), span.stop - hunk.line)
+    return range(start, stop)
+
+
 def changed_span(before: Sequence[str], after: Sequence[str]) -> tuple[int, int, int]:
     """Where two sequences start to differ, and where the difference ends in each."""
     start = Prefix.similarity(before, after)

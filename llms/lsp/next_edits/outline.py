@@ -21,6 +21,12 @@ _VARIABLES = re.compile(
 _PARAMETER = re.compile(r"(?:[(,]|^)\s*[*&]*(\w+)|(?<=[\w>\]] )(\w+)[,)]")
 # Strings and comments. After an operand, `//` may be Python's division.
 _PROSE = re.compile(r"""("[^"]*"|'[^']*'|`[^`]*`)|(?:(?<!\S)# |(?:^|[;,{}])\s*//).*""")
+# Follows no `.`, `->` or `::`. Two dots make a range, and three a spread.
+NOT_AN_ATTRIBUTE = r"(?<![^.]\.)(?<!^\.)(?<!->)(?<!::)"
+_COMMENT = re.compile(
+    r"""^\s*(?://|/\*|#|--|;|%|<!--|(?:\*+/?|!|(?i:rem))(?!\S)|"(?!.*")|'(?!.*'))"""  # a line of its own
+    r"|\s(?://|#|--)\s"  # after code
+)
 
 
 def indent_of(line: str) -> str:
@@ -33,9 +39,23 @@ def names_defined_by(line: str) -> set[str]:
 
 def names_used_by(line: str) -> set[str]:
     """The line's words, without those of its comment and its plain strings."""
+    return set(WORD.findall(_without_prose(line)))
+
+
+def uses_variable(line: str, name: str) -> bool:
+    """Whether the line's code has the name by itself, and not just as an attribute, a key or a keyword argument."""
+    code = re.sub(rf"(?:^|[(,{{])\s*{name}(?::(?![:=])|=(?![=>]))", " ", _without_prose(line))
+    return bool(re.search(rf"{NOT_AN_ATTRIBUTE}\b{name}\b", code))
+
+
+def may_have_a_comment(line: str) -> bool:
+    """The language is unknown, so an operator that is another language's comment marker counts too."""
+    return bool(_COMMENT.search(line))
+
+
+def _without_prose(line: str) -> str:
     # A string with a brace or a dollar sign may hold code.
-    code = _PROSE.sub(lambda found: found[0] if re.search("[{$]", found[1] or "") else " ", line)
-    return set(WORD.findall(code))
+    return _PROSE.sub(lambda found: found[0] if re.search("[{$]", found[1] or "") else " ", line)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -84,6 +104,18 @@ class Outline:
     def is_local(self, name: str, number: int) -> bool:
         """Whether the line defines the name for its function alone."""
         return name in _definitions(self._lines[number], "")[1] and any(True for _ in self._functions_around(number))
+
+    def is_global_variable(self, name: str, number: int) -> bool:
+        """Whether the line imports the name, or assigns it outside any block."""
+        line = self._lines[number]
+        return bool(IMPORT.match(line)) or (not indent_of(line) and name in _definitions(line, "")[1])
+
+    def function_at(self, number: int) -> range:
+        """The lines of the innermost function that holds the line. There must be one."""
+        start, end = next(self._functions_around(number)), number + 1
+        while end < len(self._lines) and self._headings[end] >= start:
+            end += 1
+        return range(start, end)
 
     def _functions_around(self, number: int) -> Iterator[int]:
         """The first lines of the functions that hold the line, from the innermost."""

@@ -13,8 +13,17 @@ import attrs
 from rapidfuzz import fuzz, process
 
 from llms.lsp.document import Document
-from llms.lsp.next_edits.history import Edit, Hunk
-from llms.lsp.next_edits.outline import IMPORT, WORD, Outline, indent_of, names_defined_by, names_used_by
+from llms.lsp.next_edits.history import Edit, Hunk, moved_lines
+from llms.lsp.next_edits.outline import (
+    IMPORT,
+    NOT_AN_ATTRIBUTE,
+    WORD,
+    Outline,
+    indent_of,
+    names_defined_by,
+    names_used_by,
+    uses_variable,
+)
 from llms.lsp.next_edits.rules import LEAST_LIKENESS, BlockRule, Example, Kind, LineRule, Rule, UseRule, rules_of
 
 _MOST_RULES, _MOST_HUNKS_OF_AN_EDIT = 300, 20
@@ -69,7 +78,6 @@ _WEIGHTS = {
 }
 # A use of a renamed definition is broken until it follows, however unlike its line is. Set by hand.
 _LOG_ODDS_OF_A_BROKEN_USE = 2.2
-_NOT_AN_ATTRIBUTE = r"(?<![\w)\]]\.)"
 _COMPOUND_NAME = re.compile(r"[a-z](?:_[a-z]|[A-Z])|[A-Z]_[A-Z]")
 
 
@@ -109,7 +117,23 @@ class _Use:
     def renames_a_local(self) -> bool:
         if not self.renames_a_definition:
             return False
-        return Outline(self.edit.before.split("\n")).is_local(self.rule.needle, self.hunk.line)
+        return self._outline.is_local(self.rule.needle, self.hunk.line)
+
+    def left_undefined(self, document: Document, lines: Sequence[str], hunks: Sequence[Hunk]) -> list[Hunk]:
+        """Those of the statements that can mean the definition that the user deleted, and not a namesake."""
+        name, number = self.rule.needle, self.hunk.line + self.hunk.old.index(self.example.old)
+        if self._outline.is_local(name, number):
+            if document is not self.edit.document:
+                return []
+            scope = moved_lines(self._outline.function_at(number), self.edit.before.split("\n"), lines)
+            return [hunk for hunk in hunks if hunk.line in scope and uses_variable(hunk.old[0], name)]
+        if document is self.edit.document and self._outline.is_global_variable(name, number):
+            return [hunk for hunk in hunks if uses_variable(hunk.old[0], name)]
+        return list(hunks)
+
+    @functools.cached_property
+    def _outline(self) -> Outline:
+        return Outline(self.edit.before.split("\n"))
 
 
 _Place = tuple[Document, Hunk]
@@ -195,13 +219,15 @@ class _Search:
         """Where the rule applies, the nearest first."""
         rule, places = used[0].rule, list[_Place]()
         if isinstance(rule, LineRule) and any(each.renames_a_local for each in used):
-            rule = attrs.evolve(rule, pattern=_NOT_AN_ATTRIBUTE + rule.pattern)
+            rule = attrs.evolve(rule, pattern=NOT_AN_ATTRIBUTE + rule.pattern)
         for document, file in self._files.items():
             hunks = file.changes_by(rule)
             if isinstance(rule, UseRule):
                 if document is not used[0].edit.document and file.words[rule.needle] > _MOST_USES_IN_ANOTHER_FILE:
                     continue
                 hunks = [hunk for hunk in hunks if not file.outline.is_defined(rule.needle, hunk.line)]
+                meant = {hunk for each in used if hunks for hunk in each.left_undefined(document, file.lines, hunks)}
+                hunks = [hunk for hunk in hunks if hunk in meant]
             places += [(document, hunk) for hunk in hunks]
         return sorted(places, key=lambda place: remoteness(place[0], place[1], self._current, self._line))
 

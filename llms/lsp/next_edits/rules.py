@@ -11,7 +11,14 @@ import attrs
 from rapidfuzz import fuzz, process
 
 from llms.lsp.next_edits.history import Hunk, hunks_between
-from llms.lsp.next_edits.outline import LONGEST_LINE, WORD, indent_of, names_defined_by, statement_end
+from llms.lsp.next_edits.outline import (
+    LONGEST_LINE,
+    WORD,
+    indent_of,
+    may_have_a_comment,
+    names_defined_by,
+    statement_end,
+)
 
 _MOST_BLOCK_LINES, _MOST_DELETED_LINES, _MOST_PAIRED_LINES, _MOST_SPLIT_LINES = 12, 60, 20, 200
 _MOST_WILDCARDS = 3
@@ -211,7 +218,10 @@ def _paired_lines(hunk: Hunk) -> Iterator[tuple[str, str]]:
     """Each old line with the new line that it seems to have become, and rewrapped lines as one."""
     if max(len(hunk.old), len(hunk.new)) > _MOST_PAIRED_LINES:
         return
-    if len(hunk.old) != len(hunk.new) and hunk.old and hunk.new:
+    # A comment ends with its line, so joining would put the next marker, or code, inside it.
+    wrapped = [line for side in (hunk.old, hunk.new) if len(side) > 1 for line in side]
+    can_be_joined = not any(map(may_have_a_comment, wrapped))
+    if len(hunk.old) != len(hunk.new) and hunk.old and hunk.new and can_be_joined:
         old, new = _unwrapped(hunk.old), _unwrapped(hunk.new)
         if (
             old != new

@@ -170,6 +170,42 @@ def test_a_statement_goes_once_the_definition_that_it_uses_is_deleted():
     assert session.accept_all() == [kept.format("", "")]
 
 
+NAMESAKES = (
+    *("this.type(body);", "this?.type(body);", "self->type(body);", "Body::type(body);", ".type(body);"),
+    *("send(type=body);", "send({type: body});", "send('type');", "send(); // type"),
+)
+
+
+@pytest.mark.parametrize("namesake", NAMESAKES)
+@pytest.mark.parametrize("is_local", [True, False])
+def test_a_deleted_variable_takes_its_uses_along_and_leaves_its_namesakes(namesake, is_local):
+    definition, heading = "var type = guess();\n", "function reply(body) {\n"
+    top = f"{heading}  {definition}" if is_local else definition + heading
+    text = f"{top}  start();\n  {namesake}\n  wait();\n  log(...type);\n}}\n"
+    session = Session(text)
+    session.type(f"  {definition}" if is_local else definition, "")
+    assert session.accept_all() == [f"{heading}  start();\n  {namesake}\n  wait();\n}}\n"]
+
+
+def test_a_deleted_local_is_not_looked_for_outside_its_function():
+    other = "def show(body):\n    start()\n    type(body)\n"
+    text = "import os\n\ndef reply():\n    type = guess()\n    start()\n    log(type)\n\n" + other
+    session = Session(text, other)
+    session.type("    type = guess()\n", "")
+    session.current.text = "#\n" * 9 + session.current.text
+    session.predictor.note_change(session.current)
+    assert session.accept_all() == ["#\n" * 9 + "import os\n\ndef reply():\n    start()\n\n" + other, other]
+
+
+@pytest.mark.parametrize("marker", ["//", "///", "//!", "#", "#:", "--", ";;", "%", " *", "!", '"', "'", "REM"])
+def test_a_rewrapped_comment_puts_no_marker_inside_another(marker):
+    old = (f"{marker} Closes the file and then returns its size.",)
+    new = (f"{marker} Closes the file and then", f"{marker} returns its size.")
+    others = [f"{marker} returns nothing.", f"{marker} It then returns early."]
+    changes = [rule.change_at(others, number) for rule, _ in rules_of(Hunk(0, old, new), old) for number in (0, 1)]
+    assert [line for each in changes if each for line in each.new if line.count(marker.strip()) > 1] == []
+
+
 def test_a_change_is_learnt_from_lines_that_were_rewrapped():
     hunk = Hunk(0, ("reply = fetch(url, timeout)",), ("reply = fetch(", "    url,", "    deadline,", ")"))
     changes = [rule.change_at(["wait(timeout)"], 0) for rule, _ in rules_of(hunk, hunk.old)]
