@@ -23,6 +23,7 @@ _PARAMETER = re.compile(r"(?:[(,]|^)\s*[*&]*(\w+)|(?<=[\w>\]] )(\w+)[,)]")
 _PROSE = re.compile(r"""("[^"]*"|'[^']*'|`[^`]*`)|(?:(?<!\S)# |(?:^|[;,{}])\s*//).*""")
 # Follows no `.`, `->` or `::`. Two dots make a range, and three a spread.
 NOT_AN_ATTRIBUTE = r"(?<![^.]\.)(?<!^\.)(?<!->)(?<!::)"
+_LONG_PROSE = re.compile(r"""("{3}|'{3}).*?\1|^[ \t]*/\*.*?\*/""", re.DOTALL | re.MULTILINE)
 _COMMENT = re.compile(
     r"""^\s*(?://|/\*|#|--|;|%|<!--|(?:\*+/?|!|(?i:rem))(?!\S)|"(?!.*")|'(?!.*'))"""  # a line of its own
     r"|\s(?://|#|--)\s"  # after code
@@ -109,6 +110,14 @@ class Outline:
         """Whether the line imports the name, or assigns it outside any block."""
         line = self._lines[number]
         return bool(IMPORT.match(line)) or (not indent_of(line) and name in _definitions(line, "")[1])
+
+    def is_prose(self, number: int) -> bool:
+        """Whether the line lies in a docstring or a block comment, and holds no placeholder or doctest."""
+        return not WORD.search(self._code[number]) and not re.search(r"[{$]|>>>", self._lines[number])
+
+    @functools.cached_property
+    def _code(self) -> list[str]:
+        return _LONG_PROSE.sub(lambda found: "\n" * found[0].count("\n"), "\n".join(self._lines)).split("\n")
 
     def function_at(self, number: int) -> range:
         """The lines of the innermost function that holds the line. There must be one."""

@@ -245,7 +245,7 @@ class _Search:
                 # A short name in another file is too often some other thing's.
                 is_use = IMPORT.match(hunk.old[0]) or (is_undefined and _COMPOUND_NAME.search(old))
                 is_broken = bool(is_use) and not use.renames_a_local and not IMPORT.match(use.example.old)
-            if is_broken and old in names_used_by(hunk.old[0]):
+            if is_broken and old in names_used_by(hunk.old[0]) and not outline.is_prose(hunk.line):
                 yield document, hunk
 
     def evidence_for_rule(self, used: Sequence[_Use], exact: Sequence[_Place]) -> dict[str, float]:

@@ -162,6 +162,14 @@ def test_a_renamed_definition_leaves_the_same_word_in_prose_alone():
     assert session.accept_all() == [FAR.join(lines).replace("@", "amount")]
 
 
+@pytest.mark.parametrize(("opening", "closing"), [('"""', '"""'), ("'''", "'''"), ("/*", "*/")])
+def test_a_renamed_definition_leaves_docstrings_and_block_comments_alone(opening, closing):
+    text = f"def @(text):{FAR}    {opening}\n    Use percent signs to quote a string.\n    {closing}{FAR}print(@(1))\n"
+    session = Session(text.replace("@", "quote"), approval=0)
+    session.type("quote", "escaped")
+    assert session.accept_all() == [text.replace("@", "escaped")]
+
+
 def test_a_statement_goes_once_the_definition_that_it_uses_is_deleted():
     kept = "import json\n{}\ndef load(path):\n{}    return json.load(path)\n"
     session = Session(kept.format("from checks import verify\n", "    verify(path)\n"))
