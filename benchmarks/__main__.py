@@ -17,7 +17,8 @@ _AGAINST_PEER = ["cold", "decode", "busy", "team", "typing", "long"]
 _WAITS = ("start", "typist", "rewrite", "ngrams")
 _DRAFTS = ("steps", "draft", "draft-loss")
 _OTHERS = ("repeat", "score", "flan", "constrained", "embeddings", "contention", "limits", "loading")
-_PARTS = ("q4", "iq4", "q8", "experts", "hybrid", "ik", *_DRAFTS, *_WAITS, *_AGAINST_PEER, *_OTHERS)
+_FILES = ("q4", "iq4", "q8", "experts", "hybrid")
+_PARTS = (*_FILES, "hybrid-typing", "ik", *_DRAFTS, *_WAITS, *_AGAINST_PEER, *_OTHERS)
 
 
 def _comparisons(parts: tuple[str, ...], precision: str, rounds: int) -> Iterator[Comparison]:
@@ -85,6 +86,7 @@ def main(
         if chart_path and headline:
             chart_path.write_text(chart.draw(headline), encoding="utf-8")
         for result in itertools.chain(
+            same_file.typing_on_hybrid(rounds) if "hybrid-typing" in parts else (),
             same_file.against_ik(ik_server, rounds) if ik_server and "ik" in parts else (),
             drafts.gain(rounds) if "draft" in parts else (),
             drafts.loss(rounds) if "draft-loss" in parts else (),

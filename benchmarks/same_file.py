@@ -1,13 +1,12 @@
 """The headline: both servers on one GGUF file, in the shape of a real code model."""
 
 import functools
-import statistics
 from collections.abc import Iterator
 from pathlib import Path
 
 import bentoml
 
-from benchmarks import limits, models, workloads
+from benchmarks import models, workloads
 from benchmarks.comparison import Comparison, run_in_turn, serve_peer
 from llms import LLM
 from llms.backends.resources import default_threads
@@ -23,17 +22,15 @@ FILES = {
     "experts": ("MoE", "qwen-moe-3b", "Q4_K_M"),
     "hybrid": ("hybrid 2B", "qwen3.5-2b", "Q4_K_M"),
 }
-_DECODED_TOKENS = 128
 
 
 def compare(part: str, rounds: int) -> Iterator[Comparison | str]:
-    """Rows of the table, and then notes."""
+    """Rows of the table, and then a note."""
     label, shape, kind = FILES[part]
     file = gguf(models.random_model(shape), kind)
     stored: bentoml.Model = LLM.for_model(file).import_model()
-    with servers.tabstop(file, "--no-speculation") as plain:  # it also compiles the kernels for the next start
-        workloads.warm_up(plain)
-        reading = _share_of_bandwidth(plain, file, rounds) if part != "experts" else None
+    with servers.tabstop(file) as first:  # it packs the weights and compiles the kernels for the next start
+        workloads.warm_up(first)
     with servers.tabstop(file) as ours, serve_peer(file, default_threads()) as peer:
         workloads.warm_up(ours, peer)
         for workload in (workloads.cold, workloads.decode, workloads.team):
@@ -42,20 +39,23 @@ def compare(part: str, rounds: int) -> Iterator[Comparison | str]:
         our_memory, their_memory = (
             sum(each.memory_full_info().pss for each in side.processes) for side in (ours, peer)
         )
-    if part == "hybrid":
-        with servers.tabstop(file) as typed, serve_peer(file, default_threads(), "--typing") as one_slot:
-            workloads.warm_up(typed, one_slot)
-            first, second = (functools.partial(workloads.typing, side) for side in (typed, one_slot))
-            results = run_in_turn(first, second, max(1, rounds // 3))  # a round takes llama.cpp minutes
-        yield Comparison(f"typing ({label})", kind, f"llama.cpp {kind}", *results)
     in_store = sum(path.stat().st_size for path in Path(stored.path).iterdir())
     yield (
         f"{label} at {kind}: tabstop was ready after {ours.startup_seconds:.1f} s and then held "
         f"{our_memory / 1e9:.2f} GB, and llama.cpp after {peer.startup_seconds:.1f} s and {their_memory / 1e9:.2f} GB. "
         f"The store takes {in_store / file.stat().st_size:.2f} times the file's {file.stat().st_size / 1e9:.2f} GB."
     )
-    if reading:
-        yield f"{label} at {kind}: {reading}"
+
+
+def typing_on_hybrid(rounds: int) -> Iterator[Comparison]:
+    """A round takes llama.cpp ten minutes, since it reads the whole prompt again for each keystroke."""
+    label, shape, kind = FILES["hybrid"]
+    file = gguf(models.random_model(shape), kind)
+    with servers.tabstop(file) as ours, serve_peer(file, default_threads(), "--typing") as peer:
+        workloads.warm_up(ours, peer)
+        first, second = (functools.partial(workloads.typing, side) for side in (ours, peer))
+        results = run_in_turn(first, second, max(1, rounds // 3))
+    yield Comparison(f"typing ({label})", kind, f"llama.cpp {kind}", *results)
 
 
 def against_ik(program: Path, rounds: int, file: Path | None = None) -> Iterator[Comparison]:
@@ -73,17 +73,3 @@ def against_ik(program: Path, rounds: int, file: Path | None = None) -> Iterator
             first, second = (functools.partial(workload, side, logit_bias=bias) for side, bias in biases.items())
             results = run_in_turn(first, second, rounds)
             yield Comparison(f"{workload.__name__} ({label})", kind, f"ik_llama.cpp {kind}", *results)
-
-
-def _share_of_bandwidth(server: Server, file: Path, rounds: int) -> str:
-    machine, pairs = limits.Machine(default_threads()), []
-    for number in range(rounds):
-        before = machine.bandwidth()
-        seconds = workloads.decode(server, 50 + number, _DECODED_TOKENS).seconds
-        pairs.append((file.stat().st_size * _DECODED_TOKENS / seconds, (before + machine.bandwidth()) / 2))
-    read, bandwidth = (statistics.median(each) / 1e9 for each in zip(*pairs, strict=True))
-    share = statistics.median(read / bandwidth for read, bandwidth in pairs)
-    return (
-        f"with speculation off, the file's bytes times tokens a second are {read:.1f} GB/s, "
-        f"{share:.0%} of the {bandwidth:.1f} that plain reads reach."
-    )
