@@ -18,9 +18,10 @@ from llms.backends.decoder import Linear
 from llms.backends.native import formats, pool, precisions
 from llms.backends.native.arrays import HOST, Logits
 from llms.backends.native.kernels import compiler, linear, processor
-from llms.backends.native.kernels.block_tiles import Code, Scaling
+from llms.backends.native.kernels.block_tiles import Code
 from llms.backends.native.kernels.dispatch import STAGE
 from llms.backends.native.kernels.functions import Activation
+from llms.backends.native.kernels.scalings import Scaling
 from llms.backends.native.memory import Activations, Arena, padded
 from llms.backends.native.packing import Part, pack
 from llms.backends.native.pool import Pool

@@ -13,10 +13,11 @@ from numpy.typing import NDArray
 
 from configs.errors import ModelError
 from llms.backends.native.kernels import inputs, linear
-from llms.backends.native.kernels.block_tiles import IQ4, MXFP4, SECTION, Code, Scaling
+from llms.backends.native.kernels.block_tiles import IQ4, MXFP4, SECTION, Code
 from llms.backends.native.kernels.fitting import fit_runs
 from llms.backends.native.kernels.integers import input_pair_limit
 from llms.backends.native.kernels.processor import LANES
+from llms.backends.native.kernels.scalings import Scaling
 from llms.backends.native.kernels.tiles import GROUP, GROUP_BYTES
 from llms.backends.quantised import ZERO_STEPS, Integers
 
@@ -43,11 +44,6 @@ class WeightFormat(abc.ABC):
 
     @property
     def rounding_arguments(self) -> dict[str, int]:
-        return {}
-
-    @property
-    def arguments(self) -> dict[str, int]:
-        """What the kernel needs to know beyond a layer's own arguments."""
         return {}
 
     @abc.abstractmethod
@@ -117,18 +113,6 @@ class Int8(IntegerFormat):
         return np.concatenate(parts, axis=2).reshape(len(parts[0]), -1)
 
 
-# The bytes of a section's factors and of a run's, for one output.
-_FACTOR_BYTES = {
-    Scaling.CENTRED: (0, 2),
-    Scaling.OFFSET: (0, 4),
-    Scaling.ZERO_POINT: (0, 3),
-    Scaling.NESTED: (4, 2),
-    Scaling.NESTED_CENTRED: (2, 1),
-    Scaling.NESTED_NIBBLES: (4, 1),
-    Scaling.EXPONENT: (0, 1),
-}
-
-
 @attrs.frozen
 class Blocks(IntegerFormat):
     """2 to 6 bits, laid out as `block_tiles` says. Inputs are int8."""
@@ -142,7 +126,7 @@ class Blocks(IntegerFormat):
 
     @property
     def kernel(self) -> Kernel:
-        return linear.BLOCK_KERNELS[self.code]
+        return linear.block_linear(self.code, self.scaling)
 
     @property
     def rounding(self) -> Kernel:
@@ -151,15 +135,14 @@ class Blocks(IntegerFormat):
     @property
     def rounding_arguments(self) -> dict[str, int]:
         length = self.code.run_length
-        return {"run_length": length, "pair_limit": input_pair_limit(self.code.largest, length)}
-
-    @property
-    def arguments(self) -> dict[str, int]:
-        section, run = _FACTOR_BYTES[self.scaling]
-        return {"scaling": self.scaling, "section_factor_bytes": section * LANES, "run_factor_bytes": run * LANES}
+        return {
+            "run_length": length,
+            "pair_limit": input_pair_limit(self.code.largest, length),
+            "sum_factor": -self.code.zero if self.scaling.value.is_centred else 1,
+        }
 
     def panel_bytes(self, depth: int) -> int:
-        section, run = _FACTOR_BYTES[self.scaling]
+        section, run = self.scaling.value.section_bytes, self.scaling.value.run_bytes
         return LANES * (depth // SECTION * section + depth // self.code.run_length * run + depth * self.bits // 8)
 
     def quantise(self, weights: Tensor) -> Integers:

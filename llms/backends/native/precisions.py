@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Literal
 import attrs
 
 from llms.backends.native.formats import EXACT, FLOAT16, FLOAT32, INT8, Blocks, WeightFormat
-from llms.backends.native.kernels.block_tiles import Code, Scaling
+from llms.backends.native.kernels.block_tiles import Code
+from llms.backends.native.kernels.scalings import Scaling
 from llms.backends.quantised import Quantised
 
 if TYPE_CHECKING:

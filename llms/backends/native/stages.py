@@ -100,7 +100,6 @@ class StageWriter:
             combine=combine,
             plain_target=not isinstance(target, Activations),
             groups=groups_address,
-            **matrix.format.arguments,
         )
         self.add(matrix.format.kernel, arguments, rows_per_unit, strips, copies=copies)
 

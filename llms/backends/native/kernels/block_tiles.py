@@ -10,7 +10,6 @@ its factors, and then *words* of 4 bytes for each output. Each word has the low 
 one, as `load_folded_bit` reads it.
 """
 
-import enum
 from typing import Any
 
 import attrs
@@ -22,40 +21,26 @@ from llms.backends.native.kernels.integers import (
     join_bits,
     load_bits,
     load_folded_bit,
-    load_nibble,
-    load_powers_of_two,
     quad_arithmetic,
     table_lookup,
 )
-from llms.backends.native.kernels.machine import Pointer, Record, pointer, switch, unrolled
+from llms.backends.native.kernels.machine import Pointer, pointer, switch, unrolled
 from llms.backends.native.kernels.prefetching import prefetcher
 from llms.backends.native.kernels.processor import IS_ARM, LANES, SHARING_TILE_ROWS, UNPACKING_TILE_ROWS
+from llms.backends.native.kernels.scalings import Factors, Run, Scaling, section_factors
 from llms.backends.native.kernels.tiles import GROUP, clear_row
 from llms.backends.native.kernels.vector import Vector, fma, int_registers, load, splat, store
 
 SECTION = 256
 _WORD_BYTES = 4 * LANES
-_MOST_FACTOR_BYTES = 6 * LANES
 
 # One row's `GROUP` activations: the int8 values, then in float32 their scale, and the scaled sum of each run.
 INPUT_BYTES = GROUP + 3 * 4
 
 
-class Scaling(enum.IntEnum):
-    """Which factors a run has, and its section. Each is a vector, of float16 unless it says otherwise."""
-
-    CENTRED = 0  # a scale; the middle integer is zero
-    OFFSET = 1  # a scale and an offset
-    ZERO_POINT = 2  # a scale, and in uint8 the integer that is zero, in quarters
-    NESTED = 3  # a scale and a minimum in uint8, each times one of the section's
-    NESTED_CENTRED = 4  # a scale in int8, times the section's
-    NESTED_NIBBLES = 5  # as `NESTED`, with the minimum in the high nibble of the scale's byte
-    EXPONENT = 6  # in uint8, the exponent of a float32 that is twice the scale
-
-
 @attrs.frozen
 class Code:
-    """How a weight's bits stand for an integer. Each code has a kernel of its own."""
+    """How a weight's bits stand for an integer."""
 
     bits: int
     table: tuple[int, ...] = ()
@@ -90,59 +75,8 @@ IQ4 = Code(4, (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 
 MXFP4 = Code(4, (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12))
 
 
-# Its `Scaling`, and the addresses of its section's factors, its own factors and its words.
-Run = tuple[int, int, int, int]
-# Its quads of integers, and its scale and offset.
-UnpackedRun = tuple[Pointer, tuple[Vector, Vector]]
-
-
-def _factor_reader(code: Code) -> Any:
-    """A kernel that gives a run's scale and offset. It tests only for the scalings that the code comes with."""
-    zero = code.zero
-
-    @kernel
-    def nested_centred(run: Run) -> tuple[Vector, Vector]:
-        _, section, own, _ = run
-        scale = load(pointer(section, np.uint16)) * load(pointer(own, np.int8))
-        return scale, scale * -zero
-
-    @kernel
-    def nested_nibbles(run: Run) -> tuple[Vector, Vector]:
-        _, section, own, _ = run
-        shared, both = pointer(section, np.uint16), pointer(own, np.uint8)
-        return load(shared) * load_nibble(both, 0), (0 - load(shared + LANES)) * load_nibble(both, 4)
-
-    @kernel
-    def exponent(run: Run) -> tuple[Vector, Vector]:
-        _, _, own, _ = run
-        scale = load_powers_of_two(pointer(own, np.uint8)) * 0.5
-        return scale, scale * -zero
-
-    @kernel
-    def centred(run: Run) -> tuple[Vector, Vector]:
-        scaling, _, own, _ = run
-        if scaling == Scaling.NESTED_CENTRED:
-            return nested_centred(run)
-        scale = load(pointer(own, np.uint16))
-        return scale, scale * -zero
-
-    @kernel
-    def any_other(run: Run) -> tuple[Vector, Vector]:
-        scaling, section, own, _ = run
-        if scaling == Scaling.NESTED:
-            shared = pointer(section, np.uint16)
-            scale = load(shared) * load(pointer(own, np.uint8))
-            return scale, (0 - load(shared + LANES)) * load(pointer(own + LANES, np.uint8))
-        if scaling == Scaling.NESTED_CENTRED:
-            return nested_centred(run)
-        scale = load(pointer(own, np.uint16))
-        if scaling == Scaling.OFFSET:
-            return scale, load(pointer(own + 2 * LANES, np.uint16))
-        if scaling == Scaling.ZERO_POINT:
-            return scale, scale * load(pointer(own + 2 * LANES, np.uint8)) * -0.25
-        return scale, scale * -zero
-
-    return {Code(2): nested_nibbles, Code(3): nested_centred, IQ4: centred, MXFP4: exponent}.get(code, any_other)
+# Its quads of integers, and its factors.
+UnpackedRun = tuple[Pointer, Factors]
 
 
 def _unpacker(code: Code) -> Any:
@@ -153,7 +87,7 @@ def _unpacker(code: Code) -> Any:
 
     @kernel
     def unpack(run: Run, quad: int) -> Vector:
-        _, _, _, words = run
+        _, _, words = run
         word, place = divmod(quad, quads_per_word)
         low = load_bits(pointer(words + word * _WORD_BYTES, np.uint8), place * low_bits, low_bits)
         if has_table:
@@ -167,10 +101,10 @@ def _unpacker(code: Code) -> Any:
     return unpack
 
 
-def _tile(code: Code, height: int, weights_of: Any, factors_of: Any) -> Any:
+def _tile(code: Code, scaling: Scaling, height: int, weights_of: Any, factors_of: Any) -> Any:
     """A kernel that adds one run's products to a few rows of `out`. The last two kernels read the run for it."""
     empty_sums, dot_quads, scaled = quad_arithmetic(code.largest, code.run_length)
-    quads, has_offset = code.run_length // 4, code.zero != 0
+    quads, is_centred = code.run_length // 4, scaling.value.is_centred
 
     @kernel
     def add_product(row: int, sums: Pointer, x: int, weights: Vector) -> None:
@@ -179,10 +113,12 @@ def _tile(code: Code, height: int, weights_of: Any, factors_of: Any) -> Any:
     @kernel
     def add_scaled(row: int, sums: Pointer, x: int, part: int, scale: Vector, offset: Vector, out: Pointer) -> None:
         factors = pointer(x + row * INPUT_BYTES + GROUP, np.float32)
-        total = load(out + row * LANES)
-        if has_offset:
-            total = fma(offset, factors[1 + part], total)
-        store(out + row * LANES, fma(scaled(sums[row], scale), factors[0], total))
+        input_scale, input_sum, total = factors[0], factors[1 + part], load(out + row * LANES)
+        if is_centred:
+            total = fma(fma(scaled(sums[row], splat(1)), input_scale, input_sum), scale, total)
+        else:
+            total = fma(scaled(sums[row], scale), input_scale, fma(offset, input_sum, total))
+        store(out + row * LANES, total)
 
     clear, add_products, add_all_scaled = (unrolled(body, height) for body in (clear_row, add_product, add_scaled))
 
@@ -193,8 +129,8 @@ def _tile(code: Code, height: int, weights_of: Any, factors_of: Any) -> Any:
     add_quads = unrolled(add_quad, quads)
 
     @kernel
-    def tile(x: int, part: int, run: Any, out: Pointer) -> None:
-        """`x` has the rows' group of inputs, and the run is its `part`."""
+    def tile(x: int, rows: int, part: int, run: Any, out: Pointer) -> None:
+        """`x` has the rows' group of inputs, and the run is its `part`. `rows` is taken to be the height."""
         sums = int_registers()
         clear(sums, empty_sums())
         add_quads(sums, x + 4 * quads * part, run)
@@ -210,57 +146,83 @@ def _unpacked_weights(run: UnpackedRun, quad: int) -> Vector:
 
 
 @kernel
-def _unpacked_factors(run: UnpackedRun) -> tuple[Vector, Vector]:
+def _unpacked_factors(run: UnpackedRun) -> Factors:
     return run[1]
 
 
-def panel_product(code: Code) -> Any:
-    """A kernel that multiplies rows by a panel. It takes each run through all the rows before it reads the next.
+def _sweep(code: Code, scaling: Scaling, add_run: Any) -> Any:
+    """A kernel that takes each run of a panel through all the rows, with `add_run`, before it reads the next.
 
-    So memory is read at an even pace, while the arithmetic goes on. Many rows share a run that is unpacked once.
-    For a few it is quicker to unpack it in each tile, straight into registers.
+    So memory is read at an even pace, while the arithmetic goes on.
     """
-    length, unpack, scale_and_offset = code.run_length, _unpacker(code), _factor_reader(code)
-    quads, runs_per_group, runs_per_section = length // 4, GROUP // length, SECTION // length
-    integer_bytes = length * code.bits // 8 * LANES
-    prefetch_ahead = prefetcher(integer_bytes + _MOST_FACTOR_BYTES)
+    section_bytes, factor_bytes = LANES * scaling.value.section_bytes, LANES * scaling.value.run_bytes
+    runs_per_group, run_bytes = GROUP // code.run_length, factor_bytes + LANES * code.run_length * code.bits // 8
+    mean_group_bytes = runs_per_group * run_bytes + section_bytes * GROUP // SECTION
+    prefetch_ahead = prefetcher(mean_group_bytes)
+
+    @kernel
+    def sweep(x: int, rows: int, stride: int, panel: int, end: int, depth: int, out: Pointer) -> None:
+        position = prefetched = panel
+        for done in range(0, depth, SECTION):
+            section = section_factors(position)
+            position += section_bytes
+            for _ in range(min(SECTION, depth - done) // GROUP):
+                prefetch_ahead(prefetched, prefetched + mean_group_bytes, end)
+                for part in range(runs_per_group):
+                    add_run(x, rows, part, (section, position, position + factor_bytes), out)
+                    position += run_bytes
+                x, prefetched = x + stride, prefetched + mean_group_bytes
+
+    return sweep
+
+
+def _sharing_tiles(code: Code, scaling: Scaling, unpack: Any, read_factors: Any) -> Any:
+    """A kernel like a tile, for any number of rows. It unpacks the run once for all of them."""
+    heights = range(1, SHARING_TILE_ROWS + 1)
+    tiles = [_tile(code, scaling, height, _unpacked_weights, _unpacked_factors) for height in heights]
+    whole_tile, last_tile = tiles[-1], switch(tiles[:-1])
 
     @kernel
     def keep_quad(quad: int, run: Run, unpacked: Pointer) -> None:
         unpacked[quad] = unpack(run, quad)
 
-    unpack_run = unrolled(keep_quad, quads)
-    sharing_tile = _tile(code, SHARING_TILE_ROWS, _unpacked_weights, _unpacked_factors)
-    unpacking_tile = switch([_tile(code, n, unpack, scale_and_offset) for n in range(1, UNPACKING_TILE_ROWS + 1)])
+    keep_quads = unrolled(keep_quad, code.run_length // 4)
 
     @kernel
-    def multiply(x: int, rows: int, stride: int, panel: int, end: int, layer: Record, out: Pointer) -> None:
+    def add_run(x: int, rows: int, part: int, run: Run, out: Pointer) -> None:
+        unpacked = int_registers()
+        keep_quads(run, unpacked)
+        shared = unpacked, read_factors(run)
+        while rows >= SHARING_TILE_ROWS:
+            whole_tile(x, SHARING_TILE_ROWS, part, shared, out)
+            x, rows = x + SHARING_TILE_ROWS * INPUT_BYTES, rows - SHARING_TILE_ROWS
+            out = out + SHARING_TILE_ROWS * LANES
+        last_tile(rows, (x, rows, part, shared, out))
+
+    return add_run
+
+
+def panel_product(code: Code, scaling: Scaling) -> Any:
+    """A kernel that multiplies rows by a panel.
+
+    Many rows share a run that is unpacked once. For a few it is quicker to unpack it straight into registers.
+    """
+    unpack, read_factors = _unpacker(code), scaling.value.read
+    tiles = (_tile(code, scaling, height, unpack, read_factors) for height in range(1, UNPACKING_TILE_ROWS + 1))
+    unpacking_sweep = switch([_sweep(code, scaling, tile) for tile in tiles])
+    sharing_sweep = _sweep(code, scaling, _sharing_tiles(code, scaling, unpack, read_factors))
+
+    @kernel
+    def multiply(x: int, rows: int, stride: int, panel: int, end: int, depth: int, out: Pointer) -> None:
         """`x` is [group][row][INPUT_BYTES], with groups `stride` bytes apart. The unit's weights stop at `end`."""
-        unpacked, scaling = int_registers(), layer.scaling
-        section_factor_bytes, run_factor_bytes = layer.section_factor_bytes, layer.run_factor_bytes
-        # An unpacked run would fill all of Arm's registers.
-        sharing_rows = 0 if IS_ARM or rows <= UNPACKING_TILE_ROWS else rows - rows % SHARING_TILE_ROWS
         for row in range(rows):
             store(out + row * LANES, splat(0))
-        section = position = panel
-        for index in range(layer.depth // length):
-            start = position
-            if index % runs_per_section == 0:
-                section, position = position, position + section_factor_bytes
-            run = scaling, section, position, position + run_factor_bytes
-            position += run_factor_bytes + integer_bytes
-            prefetch_ahead(start, position, end)
-            group, part = divmod(index, runs_per_group)
-            inputs = x + group * stride
-            if sharing_rows:
-                unpack_run(run, unpacked)
-                shared = unpacked, scale_and_offset(run)
-                for row in range(0, sharing_rows, SHARING_TILE_ROWS):
-                    sharing_tile(inputs + row * INPUT_BYTES, part, shared, out + row * LANES)
-            row = sharing_rows
-            while row < rows:
-                height = min(UNPACKING_TILE_ROWS, rows - row)
-                unpacking_tile(height, (inputs + row * INPUT_BYTES, part, run, out + row * LANES))
-                row += height
+        # An unpacked run would fill all of Arm's registers.
+        if rows > UNPACKING_TILE_ROWS and not IS_ARM:
+            sharing_sweep(x, rows, stride, panel, end, depth, out)
+            return
+        for row in range(0, rows, UNPACKING_TILE_ROWS):
+            height = min(UNPACKING_TILE_ROWS, rows - row)
+            unpacking_sweep(height, (x + row * INPUT_BYTES, height, stride, panel, end, depth, out + row * LANES))
 
     return multiply

@@ -31,8 +31,9 @@ INPUTS = np.dtype(
         ("order", np.intp),  # for `reorder`: each of the target's columns in the source, or -1 for padding
         ("groups", np.intp),  # as in `linear`: each expert has an order of its own
         ("row_scales", np.intp),  # for `round_to_int16`
-        ("run_length", np.intp),  # these two for `round_to_int8`
+        ("run_length", np.intp),  # these three for `round_to_int8`
         ("pair_limit", np.intp),  # what two neighbouring integers may add up to, or 0 for no limit
+        ("sum_factor", np.intp),  # what each run's sum is multiplied by
     ]
 )
 
@@ -102,8 +103,8 @@ def round_to_int8(arguments: int, rows: int, unit: int, scratch: int) -> None:
                 total += rounded
                 first_half += where_less(lane_numbers(), GROUP // 2 - block * LANES, rounded, 0)
             factors, scale = pointer(target + GROUP, np.float32), top * np.float32(1 / 127)
-            factors[0] = scale
+            factors[0], sum_scale = scale, scale * np.float32(stage.sum_factor)
             if stage.run_length == GROUP:
-                factors[1] = scale * lane_sum(total)
+                factors[1] = sum_scale * lane_sum(total)
             else:
-                factors[1], factors[2] = scale * lane_sum(first_half), scale * lane_sum(total - first_half)
+                factors[1], factors[2] = sum_scale * lane_sum(first_half), sum_scale * lane_sum(total - first_half)

@@ -10,7 +10,7 @@ from llvmlite import ir
 from numba import types
 
 from llms.backends.native.kernels.machine import I32, call_named, instruction
-from llms.backends.native.kernels.processor import HAS_BYTE_DOT, IS_ARM, IS_X86, LANES, REGISTER_LANES
+from llms.backends.native.kernels.processor import HAS_BYTE_DOT, IS_ARM, IS_X86, IS_ZEN, LANES, REGISTER_LANES
 from llms.backends.native.kernels.vector import (
     FLOATS,
     INTS,
@@ -67,6 +67,15 @@ def _finish_here(builder: Any, register: Any) -> Any:
     return builder.asm(kind, "", "=v,0" if IS_X86 else "=w,0", [register], side_effect=True)
 
 
+def _in_every_lane(builder: Any, source: Any) -> Any:
+    """The four bytes at an address."""
+    if not (IS_ZEN and REGISTER_LANES == 8):
+        return spread(builder, read_vector(builder, source, I32))
+    # There, tiles are up to a tenth quicker with `vbroadcastss`, which LLVM would turn into `vpbroadcastd`.
+    register = shuffle(builder, spread(builder, read_vector(builder, source, ir.FloatType())), range(REGISTER_LANES))
+    return shuffle(builder, _finish_here(builder, register), [*range(REGISTER_LANES)] * (LANES // REGISTER_LANES))
+
+
 def _add_neighbours(builder: Any, values: Any) -> Any:
     count = values.type.count
     return builder.add(shuffle(builder, values, range(0, count, 2)), shuffle(builder, values, range(1, count, 2)))
@@ -94,7 +103,7 @@ def dot_pairs(pair: Any, weights: Any, sums: Any) -> Any:
     def emit(builder: Any, pair: Any, weights: Any, sums: Any) -> Any:
         weights = builder.bitcast(weights, _PAIRS)
         if IS_X86:
-            pairs = builder.bitcast(spread(builder, read_vector(builder, pair, I32)), _PAIRS)
+            pairs = builder.bitcast(_in_every_lane(builder, pair), _PAIRS)
             return builder.add(sums, _in_registers(builder, _X86_PAIR_DOT[REGISTER_LANES], INTS, pairs, weights))
         both = read_vector(builder, pair, ir.VectorType(_I16, 2))
         for half in (0, 1):
@@ -221,9 +230,7 @@ def quad_arithmetic(largest_weight: int, length: int) -> tuple[Any, Any, Any]:
     starts_at_rounder = IS_X86 and HAS_BYTE_DOT
 
     def dot_quads(builder: Any, quad: Any, weights: Any, sums: Any) -> Any:
-        weights, quads = (
-            builder.bitcast(each, _QUADS) for each in (weights, spread(builder, read_vector(builder, quad, I32)))
-        )
+        weights, quads = (builder.bitcast(each, _QUADS) for each in (weights, _in_every_lane(builder, quad)))
         if HAS_BYTE_DOT:
             sums = _in_registers(builder, _BYTE_DOT, INTS, sums, weights, quads)
             return _in_registers(builder, _finish_here, INTS, sums) if IS_ARM else sums

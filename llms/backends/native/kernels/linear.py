@@ -1,16 +1,18 @@
 """Linear layers, with the bias, activation, gate and residual applied while the sums are still in the cache."""
 
 import enum
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from llms.backends.native.kernels.block_tiles import INPUT_BYTES, IQ4, MXFP4, Code, panel_product
+from llms.backends.native.kernels.block_tiles import INPUT_BYTES, Code, panel_product
 from llms.backends.native.kernels.compiler import kernel, stage_kernel
 from llms.backends.native.kernels.functions import activate
 from llms.backends.native.kernels.machine import Pointer, Record, item_size, pointer, record
 from llms.backends.native.kernels.processor import INT8_TILE_ROWS, LANES, TILE_ROWS
+from llms.backends.native.kernels.scalings import Scaling
 from llms.backends.native.kernels.tiles import BLOCKS_AHEAD, GROUP, block_stride, float_tile, int8_tile
 from llms.backends.native.kernels.vector import fma, load, store
 
@@ -32,9 +34,6 @@ LINEAR = np.dtype(
         ("target", np.intp),
         ("depth", np.intp),
         ("panel_bytes", np.intp),
-        ("scaling", np.intp),  # these three only for 2 to 6 bits
-        ("section_factor_bytes", np.intp),
-        ("run_factor_bytes", np.intp),
         ("first_block", np.intp),  # of the target
         ("blocks", np.intp),
         ("strips", np.intp),  # the units that share those blocks
@@ -125,8 +124,9 @@ def linear_int8(arguments: int, rows: int, unit: int, scratch: int) -> None:
         _finish(layer, rows, first, count, block, sums)
 
 
-def _block_linear(name: str, code: Code) -> Callable[[], int]:
-    multiply = panel_product(code)
+@functools.cache
+def block_linear(code: Code, scaling: Scaling) -> Callable[[], int]:
+    multiply = panel_product(code, scaling)
 
     def run(arguments: int, rows: int, unit: int, scratch: int) -> None:
         layer = record(arguments, LINEAR)
@@ -136,12 +136,9 @@ def _block_linear(name: str, code: Code) -> Callable[[], int]:
         for block in range(start, stop):
             for part in range(layer.parts):
                 panel = layer.weights + (block * layer.parts + part) * layer.panel_bytes
-                multiply(x, count, stride, panel, end, layer, sums + part * ROWS_PER_UNIT * LANES)
+                multiply(x, count, stride, panel, end, layer.depth, sums + part * ROWS_PER_UNIT * LANES)
             _finish(layer, rows, first, count, block, sums)
 
-    run.__name__ = run.__qualname__ = f"linear_{name}"  # compiled code is kept by its function's name
+    # Compiled code is kept by its function's name.
+    run.__name__ = run.__qualname__ = f"linear_{code.bits}_bits_to_{code.largest}_{scaling.name.lower()}"
     return stage_kernel(run)
-
-
-_CODES = {f"{bits}_bits": Code(bits) for bits in range(2, 7)} | {"iq4": IQ4, "mxfp4": MXFP4}
-BLOCK_KERNELS = {code: _block_linear(name, code) for name, code in _CODES.items()}
