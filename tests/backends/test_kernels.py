@@ -96,6 +96,15 @@ def test_each_gguf_type_runs_from_its_own_integers(kind, count, blocks, outputs,
     assert torch.equal(run_linear(x[-1:], layer, formats.EXACT[kind], threads=1), result[-1:])
 
 
+@pytest.mark.parametrize("kind", quantised.TILED_TYPES)
+def test_every_height_of_tile_gives_a_row_the_same_bits(kind):
+    x = torch.randn(12, 512, generator=torch.Generator().manual_seed(0))
+    layer = Linear(BlockMatrix(kind, quantised.random_blocks(kind, (20, 512), 0, None)))
+    together = run_linear(x, layer, formats.EXACT[kind])
+    for count in range(1, len(x)):
+        assert torch.equal(run_linear(x[-count:], layer, formats.EXACT[kind], threads=1), together[-count:])
+
+
 @pytest.mark.parametrize(
     ("kind", "fill"), [("IQ4_NL", 0), ("IQ4_NL", 255), ("MXFP4", 0x77), ("MXFP4", 255), ("Q5_0", 255), ("Q6_K", 255)]
 )
