@@ -119,7 +119,7 @@ class _Use:
             return False
         return self._outline.is_local(self.rule.needle, self.hunk.line)
 
-    def left_undefined(self, document: Document, lines: Sequence[str], hunks: Sequence[Hunk]) -> list[Hunk]:
+    def uses_left_undefined(self, document: Document, lines: Sequence[str], hunks: Sequence[Hunk]) -> list[Hunk]:
         """Those of the statements that can mean the definition that the user deleted, and not a namesake."""
         name, number = self.rule.needle, self.hunk.line + self.hunk.old.index(self.example.old)
         if self._outline.is_local(name, number):
@@ -137,7 +137,6 @@ class _Use:
 
 
 _Place = tuple[Document, Hunk]
-_USES = weakref.WeakKeyDictionary[Edit, list[_Use]]()
 
 
 def find_repeats(edits: Sequence[Edit], texts: Mapping[Document, str], current: Document, line: int) -> list[Repeat]:
@@ -191,15 +190,14 @@ def remoteness(document: Document, hunk: Hunk, current: Document, line: int) -> 
     return (hunk.line < line, abs(hunk.line - line)) if document is current else (2, 0)
 
 
+@functools.lru_cache(maxsize=64)  # more than the recent edits, each of which holds its file's text
 def _uses_in(edit: Edit) -> list[_Use]:
-    if edit not in _USES:
-        lines = edit.before.split("\n")
-        _USES[edit] = [
-            _Use(rule, example, edit, hunk, _surroundings(lines, hunk))
-            for hunk in edit.hunks[:_MOST_HUNKS_OF_AN_EDIT]
-            for rule, example in rules_of(hunk, lines)
-        ]
-    return _USES[edit]
+    lines = edit.before.split("\n")
+    return [
+        _Use(rule, example, edit, hunk, _surroundings(lines, hunk))
+        for hunk in edit.hunks[:_MOST_HUNKS_OF_AN_EDIT]
+        for rule, example in rules_of(hunk, lines)
+    ]
 
 
 class _Search:
@@ -226,7 +224,9 @@ class _Search:
                 if document is not used[0].edit.document and file.words[rule.needle] > _MOST_USES_IN_ANOTHER_FILE:
                     continue
                 hunks = [hunk for hunk in hunks if not file.outline.is_defined(rule.needle, hunk.line)]
-                meant = {hunk for each in used if hunks for hunk in each.left_undefined(document, file.lines, hunks)}
+                if not hunks:
+                    continue
+                meant = {hunk for each in used for hunk in each.uses_left_undefined(document, file.lines, hunks)}
                 hunks = [hunk for hunk in hunks if hunk in meant]
             places += [(document, hunk) for hunk in hunks]
         return sorted(places, key=lambda place: remoteness(place[0], place[1], self._current, self._line))
