@@ -257,8 +257,11 @@ def test_kernels_are_right_on_plainer_processors(cpu, features):
     if "avx512" in features:  # these differ from a tested processor only in the integer tiles
         tests = ["tests/backends/test_kernels.py::test_each_gguf_type_runs_from_its_own_integers"]
     elif features == AVX2 and (processor.REGISTER_LANES, processor.HAS_BYTE_DOT) == (8, False):
-        # It differs from this processor at most in how it prefetches.
-        tests = [f"{__file__}::{test_linear_layer_of_any_size_matches_torch_and_its_own_single_rows.__name__}"]
+        # It differs from this processor at most in how it prefetches and broadcasts.
+        tests = [
+            f"{__file__}::{test_linear_layer_of_any_size_matches_torch_and_its_own_single_rows.__name__}",
+            f"{__file__}::{test_each_gguf_type_runs_from_its_own_integers.__name__}[Q4_K]",
+        ]
     chosen = "not (quality or torch_backend or scripted or draft_model)"
     command = [sys.executable, "-m", "pytest", "-xq", "-m", "not full", "-k", chosen, *tests]
     result = subprocess.run(

@@ -148,6 +148,16 @@ def test_a_second_start_imports_no_torch_until_a_hook_needs_it(tiny):
     assert printed.split() == ["False", "Tensor"]
 
 
+def test_another_process_reads_packed_blocks(tiny):
+    expected = reply(tiny("qwen2"), precision="int4")
+    script = (
+        "import sys; from llms.backends.native import packer; from tests.support.checkpoints import reply;"
+        "del packer.pack_decoder; print(reply(sys.argv[1], precision='int4'))"
+    )
+    printed = subprocess.check_output([sys.executable, "-c", script, tiny("qwen2")], cwd=PROJECT, text=True)
+    assert printed.strip() == str(expected)
+
+
 @pytest.mark.full
 def test_no_process_of_a_server_has_torch_at_a_second_start(tmp_path):
     file, plain = quantised.write_mixed_gguf("qwen2", tmp_path)

@@ -17,7 +17,7 @@ from llms.backends.native.kernels.block_tiles import IQ4, MXFP4, SECTION, Code
 from llms.backends.native.kernels.fitting import fit_runs
 from llms.backends.native.kernels.integers import input_pair_limit
 from llms.backends.native.kernels.processor import LANES
-from llms.backends.native.kernels.scalings import Scaling
+from llms.backends.native.kernels.scalings import LAYOUTS, Scaling
 from llms.backends.native.kernels.tiles import GROUP, GROUP_BYTES
 from llms.backends.quantised import ZERO_STEPS, Integers
 
@@ -138,11 +138,11 @@ class Blocks(IntegerFormat):
         return {
             "run_length": length,
             "pair_limit": input_pair_limit(self.code.largest, length),
-            "sum_factor": -self.code.zero if self.scaling.value.is_centred else 1,
+            "sum_factor": -self.code.zero if LAYOUTS[self.scaling].is_centred else 1,
         }
 
     def panel_bytes(self, depth: int) -> int:
-        section, run = self.scaling.value.section_bytes, self.scaling.value.run_bytes
+        section, run = LAYOUTS[self.scaling].section_bytes, LAYOUTS[self.scaling].run_bytes
         return LANES * (depth // SECTION * section + depth // self.code.run_length * run + depth * self.bits // 8)
 
     def quantise(self, weights: Tensor) -> Integers:

@@ -24,17 +24,18 @@ from llms.backends.native.kernels.integers import (
     quad_arithmetic,
     table_lookup,
 )
-from llms.backends.native.kernels.machine import Pointer, pointer, switch, unrolled
+from llms.backends.native.kernels.machine import Pointer, forget_memory, pointer, switch, unrolled
 from llms.backends.native.kernels.prefetching import prefetcher
 from llms.backends.native.kernels.processor import IS_ARM, LANES, SHARING_TILE_ROWS, UNPACKING_TILE_ROWS
-from llms.backends.native.kernels.scalings import Factors, Run, Scaling, section_factors
+from llms.backends.native.kernels.scalings import Factors, Layout, Run
 from llms.backends.native.kernels.tiles import GROUP, clear_row
 from llms.backends.native.kernels.vector import Vector, fma, int_registers, load, splat, store
 
 SECTION = 256
 _WORD_BYTES = 4 * LANES
 
-# One row's `GROUP` activations: the int8 values, then in float32 their scale, and the scaled sum of each run.
+# One row's `GROUP` activations: the int8 values, then in float32 their scale, and for each run their sum times that.
+# In centred scalings the sum is also multiplied by `-zero`.
 INPUT_BYTES = GROUP + 3 * 4
 
 
@@ -101,10 +102,10 @@ def _unpacker(code: Code) -> Any:
     return unpack
 
 
-def _tile(code: Code, scaling: Scaling, height: int, weights_of: Any, factors_of: Any) -> Any:
+def _tile(code: Code, layout: Layout, height: int, weights_of: Any, factors_of: Any) -> Any:
     """A kernel that adds one run's products to a few rows of `out`. The last two kernels read the run for it."""
     empty_sums, dot_quads, scaled = quad_arithmetic(code.largest, code.run_length)
-    quads, is_centred = code.run_length // 4, scaling.value.is_centred
+    quads, is_centred = code.run_length // 4, layout.is_centred
 
     @kernel
     def add_product(row: int, sums: Pointer, x: int, weights: Vector) -> None:
@@ -134,6 +135,7 @@ def _tile(code: Code, scaling: Scaling, height: int, weights_of: Any, factors_of
         sums = int_registers()
         clear(sums, empty_sums())
         add_quads(sums, x + 4 * quads * part, run)
+        forget_memory()  # or LLVM reads the factors early, and runs out of registers
         scale, offset = factors_of(run)
         add_all_scaled(sums, x, part, scale, offset, out)
 
@@ -150,12 +152,12 @@ def _unpacked_factors(run: UnpackedRun) -> Factors:
     return run[1]
 
 
-def _sweep(code: Code, scaling: Scaling, add_run: Any) -> Any:
+def _sweep(code: Code, layout: Layout, add_run: Any) -> Any:
     """A kernel that takes each run of a panel through all the rows, with `add_run`, before it reads the next.
 
     So memory is read at an even pace, while the arithmetic goes on.
     """
-    section_bytes, factor_bytes = LANES * scaling.value.section_bytes, LANES * scaling.value.run_bytes
+    section_bytes, factor_bytes = LANES * layout.section_bytes, LANES * layout.run_bytes
     runs_per_group, run_bytes = GROUP // code.run_length, factor_bytes + LANES * code.run_length * code.bits // 8
     mean_group_bytes = runs_per_group * run_bytes + section_bytes * GROUP // SECTION
     prefetch_ahead = prefetcher(mean_group_bytes)
@@ -164,8 +166,7 @@ def _sweep(code: Code, scaling: Scaling, add_run: Any) -> Any:
     def sweep(x: int, rows: int, stride: int, panel: int, end: int, depth: int, out: Pointer) -> None:
         position = prefetched = panel
         for done in range(0, depth, SECTION):
-            section = section_factors(position)
-            position += section_bytes
+            section, position = position, position + section_bytes
             for _ in range(min(SECTION, depth - done) // GROUP):
                 prefetch_ahead(prefetched, prefetched + mean_group_bytes, end)
                 for part in range(runs_per_group):
@@ -176,10 +177,10 @@ def _sweep(code: Code, scaling: Scaling, add_run: Any) -> Any:
     return sweep
 
 
-def _sharing_tiles(code: Code, scaling: Scaling, unpack: Any, read_factors: Any) -> Any:
+def _sharing_tiles(code: Code, layout: Layout, unpack: Any, read_factors: Any) -> Any:
     """A kernel like a tile, for any number of rows. It unpacks the run once for all of them."""
     heights = range(1, SHARING_TILE_ROWS + 1)
-    tiles = [_tile(code, scaling, height, _unpacked_weights, _unpacked_factors) for height in heights]
+    tiles = [_tile(code, layout, height, _unpacked_weights, _unpacked_factors) for height in heights]
     whole_tile, last_tile = tiles[-1], switch(tiles[:-1])
 
     @kernel
@@ -202,15 +203,15 @@ def _sharing_tiles(code: Code, scaling: Scaling, unpack: Any, read_factors: Any)
     return add_run
 
 
-def panel_product(code: Code, scaling: Scaling) -> Any:
+def panel_product(code: Code, layout: Layout) -> Any:
     """A kernel that multiplies rows by a panel.
 
     Many rows share a run that is unpacked once. For a few it is quicker to unpack it straight into registers.
     """
-    unpack, read_factors = _unpacker(code), scaling.value.read
-    tiles = (_tile(code, scaling, height, unpack, read_factors) for height in range(1, UNPACKING_TILE_ROWS + 1))
-    unpacking_sweep = switch([_sweep(code, scaling, tile) for tile in tiles])
-    sharing_sweep = _sweep(code, scaling, _sharing_tiles(code, scaling, unpack, read_factors))
+    unpack, read_factors = _unpacker(code), layout.read_factors
+    tiles = (_tile(code, layout, height, unpack, read_factors) for height in range(1, UNPACKING_TILE_ROWS + 1))
+    unpacking_sweep = switch([_sweep(code, layout, tile) for tile in tiles])
+    sharing_sweep = _sweep(code, layout, _sharing_tiles(code, layout, unpack, read_factors))
 
     @kernel
     def multiply(x: int, rows: int, stride: int, panel: int, end: int, depth: int, out: Pointer) -> None:

@@ -12,7 +12,7 @@ from llms.backends.native.kernels.compiler import kernel, stage_kernel
 from llms.backends.native.kernels.functions import activate
 from llms.backends.native.kernels.machine import Pointer, Record, item_size, pointer, record
 from llms.backends.native.kernels.processor import INT8_TILE_ROWS, LANES, TILE_ROWS
-from llms.backends.native.kernels.scalings import Scaling
+from llms.backends.native.kernels.scalings import LAYOUTS, Scaling
 from llms.backends.native.kernels.tiles import BLOCKS_AHEAD, GROUP, block_stride, float_tile, int8_tile
 from llms.backends.native.kernels.vector import fma, load, store
 
@@ -126,7 +126,7 @@ def linear_int8(arguments: int, rows: int, unit: int, scratch: int) -> None:
 
 @functools.cache
 def block_linear(code: Code, scaling: Scaling) -> Callable[[], int]:
-    multiply = panel_product(code, scaling)
+    multiply = panel_product(code, LAYOUTS[scaling])
 
     def run(arguments: int, rows: int, unit: int, scratch: int) -> None:
         layer = record(arguments, LINEAR)
