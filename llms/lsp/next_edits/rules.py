@@ -186,7 +186,14 @@ def rules_of(hunk: Hunk, lines: Sequence[str]) -> Iterator[tuple[Rule, Example]]
     kept = set(WORD.findall("\n".join(hunk.new)))
     for first, *_ in _statements(hunk.old):
         for name in sorted(names_defined_by(first) - kept):
-            yield UseRule(name), Example(first, "", not hunk.new)
+            if not _is_renamed(name, first, hunk.new):
+                yield UseRule(name), Example(first, "", not hunk.new)
+
+
+def _is_renamed(name: str, definition: str, new_lines: Sequence[str]) -> bool:
+    """Whether one of the new lines is the definition under another name. Its uses are then to be kept."""
+    pattern = r"\w+".join(map(re.escape, re.split(rf"\b{name}\b", definition.strip())))
+    return any(re.fullmatch(pattern, line.strip()) for line in new_lines)
 
 
 def _statements(lines: Sequence[str]) -> Iterator[tuple[str, ...]]:

@@ -263,6 +263,14 @@ def test_a_change_of_lines_carries_over_to_similar_lines(old, new, other, expect
     assert (hunk and list(hunk.new)) == expected
 
 
+@pytest.mark.parametrize("use", ["print(count)", 'print("total", count)', "return count"])
+def test_the_use_of_a_renamed_variable_is_renamed_and_never_deleted(use):
+    text = f"def total(items):\n    count = 0\n    {use}\n"
+    session = Session(text)
+    session.type("count", "amount")
+    assert session.accept_all() == [text.replace("count", "amount")]
+
+
 def test_the_nearest_place_is_offered_before_a_likelier_one():
     session = Session(TOTAL + "\n" + TOTAL)
     session.type("count", "amount")
