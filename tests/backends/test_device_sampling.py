@@ -104,6 +104,14 @@ def test_any_mix_of_options_keeps_and_draws_the_cpus_tokens(device, draws, seed,
             np.testing.assert_allclose(ours, theirs, atol=1e-5)
 
 
+@given(st.integers(0, 1000), SAMPLING["temperature"])
+def test_equal_scores_are_equally_likely_wherever_they_lie_in_the_vocabulary(seed, temperature):
+    logits = random_scores(1, seed).numpy()
+    logits[0, -20:] = logits[0, :20]  # the last few fill no whole vector
+    (p,) = HOST.softmax(logits, HOST.column([1 / temperature]))
+    np.testing.assert_array_equal(p[-20:], p[:20])
+
+
 @given(st.lists(DRAWS, min_size=1, max_size=4), st.integers(0, 1000))
 def test_on_a_cpu_a_rows_sample_is_the_same_to_the_bit_in_any_batch(draws, seed):
     draws = [draw._replace(position=draw.position + copy) for copy in range(3) for draw in draws]

@@ -72,7 +72,8 @@ def softmax(scores: Floats, inverse_temperatures: Doubles, results: Floats) -> N
             store(_start(p) + first, weights)
             total += lane_sum(weights)
         for token in range(_whole_vectors(row), len(row)):
-            p[token] = math.exp((row[token] - highest) * scale)
+            # The same arithmetic as above, so that equal scores tie, and a cutoff keeps all of them or none.
+            p[token] = lane_max(exp((splat(row[token]) - highest) * scale))
             total += p[token]
         for token in range(len(row)):
             p[token] *= np.float32(1 / total)
