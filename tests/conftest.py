@@ -10,6 +10,7 @@ from pathlib import Path
 import hypothesis
 import psutil
 import pytest
+from hypothesis.internal.conjecture import providers
 
 from tests.support import extras
 
@@ -30,6 +31,8 @@ gc.set_threshold(50_000)
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 hypothesis.settings.load_profile("seeded")
+# It also draws the constants of whichever modules are imported, so examples would depend on the tests that ran before.
+providers.HypothesisProvider._local_constants = providers._local_constants
 
 GPT2 = "openai-community/gpt2"
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
