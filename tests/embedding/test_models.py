@@ -35,7 +35,9 @@ def predicted(name, query, documents):
     return model.predict([(query, each) for each in documents])
 
 
-@pytest.mark.parametrize("name", ["sentence-transformers/all-MiniLM-L6-v2", "intfloat/e5-small-v2"])
+@pytest.mark.parametrize(
+    "name", ["sentence-transformers/all-MiniLM-L6-v2", pytest.param("intfloat/e5-small-v2", marks=pytest.mark.full)]
+)
 def test_a_trained_encoder_embeds_as_sentence_transformers_does(name):
     with LLM.from_pretrained(name) as llm:
         assert_close(llm.embed(REAL, truncate=True), oracle(name).encode(REAL, batch_size=4))

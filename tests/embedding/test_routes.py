@@ -35,6 +35,7 @@ def assert_close(found, expected):
     np.testing.assert_allclose(found, expected, atol=1e-4, rtol=0)
 
 
+@pytest.mark.full
 def test_openais_and_ollamas_clients_get_embeddings_from_a_real_server(embedder):
     expected, ids = oracle(embedder).encode(TEXTS), oracle(embedder).tokenizer(TEXTS)["input_ids"]
     with servers.tabstop(embedder) as server:

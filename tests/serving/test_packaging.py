@@ -138,7 +138,7 @@ OWN_FAMILY = {
 }
 
 
-@pytest.mark.parametrize("builder", ["bentoml", "tabstop"])
+@pytest.mark.parametrize("builder", ["bentoml", pytest.param("tabstop", marks=pytest.mark.full)])
 def test_a_bento_from_a_checkout_holds_the_product_and_a_users_family_but_no_stray_file(
     source, tiny, tmp_path, builder
 ):
