@@ -1,6 +1,7 @@
 """The headline: both servers on one GGUF file, in the shape of a real code model."""
 
 import functools
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -65,7 +66,11 @@ def against_ik(program: Path, rounds: int, file: Path | None = None) -> Iterator
     command = [program, "-m", file, "-t", default_threads(), "-rtr", "-np", 8, "-c", 16384]
     # It answers broken UTF-8 with an error, and random weights write that.
     pairs = [(token, 100) for token in workloads.plain_words(100)]
-    with servers.tabstop(file) as ours, Server(command) as peer:
+    with (
+        tempfile.TemporaryDirectory() as log_folder,
+        servers.tabstop(file) as ours,
+        Server(command, cwd=Path(log_folder)) as peer,
+    ):
         biases = {ours: dict(pairs), peer: pairs}
         for side, bias in biases.items():
             workloads.warm_up(side, logit_bias=bias)
