@@ -31,7 +31,8 @@ gc.set_threshold(50_000)
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 hypothesis.settings.load_profile("seeded")
-# It also draws the constants of whichever modules are imported, so examples would depend on the tests that ran before.
+# Hypothesis also draws the constants of imported modules, so examples would depend on the tests that ran before.
+# This private pool stays empty. Check that when upgrading it.
 providers.HypothesisProvider._local_constants = providers._local_constants
 
 GPT2 = "openai-community/gpt2"
